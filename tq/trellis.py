@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tq import viterbi
+from tq.base import Quantizer
 from tq.codebook import check_size, companded_levels
-from tq.kernels import viterbi
-from tq.kernels.layout import Layout, Stage
-from tq.quantizer import Quantizer, check_scale
+from tq.layout import Layout, Stage
 from tq.rotation import gaussian, haar
+from tq.scales import normalise, stored_scale
 
-# Ungerboeck's one-dimensional codes, as (h1, h0), by their number of states.
+# Ungerboeck's one-dimensional codes by their number of states, as his parity-check polynomials (h1, h0).
 TAPS = {
     4: (0o2, 0o5),
     8: (0o4, 0o13),
@@ -42,9 +43,10 @@ def trained_levels(dim: int, bits: int, states: int) -> Tensor:
         numbers = viterbi.level_numbers(indices, TAPS[states]).flatten().numpy()
         totals = np.bincount(numbers, samples.flatten().numpy(), len(levels))
         counts = np.bincount(numbers, minlength=len(levels))
-        # Pool each level with its mirror image. The old level's 32 votes steady the rarely used ones.
+        # Each level moves to the mean of its samples and, by symmetry, those of its mirror image. Counting
+        # the old level as 32 more samples steadies the levels that are rarely chosen.
         means = (totals - totals[::-1] + 32 * levels) / (counts + counts[::-1] + 32)
-        levels = np.sort(levels + 1.8 * (means - levels))  # overshooting nearly halves the steps needed
+        levels = np.sort(levels + 1.8 * (means - levels))  # Overshooting nearly halves the steps needed.
     return torch.from_numpy(levels).float()
 
 
@@ -66,8 +68,19 @@ class TrellisQuantizer(Quantizer):
     @torch.inference_mode(False)
     def __init__(self, dim: int, bits: int, seed: int = 0, scale: str = "norm", states: int = 32) -> None:
         check_size(dim, bits)
-        check_scale(scale)
         if states not in TAPS:
             raise ValueError(f"states must be one of {tuple(TAPS)}, not {states!r}")
-        stage = Stage(haar(dim, seed), trained_levels(dim, bits, states), scale, taps=TAPS[states])
-        super().__init__(Layout((stage,)), bits=bits, seed=seed, scale=scale, states=states)
+        self.matrix, self.levels, self.taps = haar(dim, seed), trained_levels(dim, bits, states), TAPS[states]
+        layout = Layout((Stage(self.matrix, self.levels, scale, taps=self.taps),))
+        super().__init__(layout, bits=bits, seed=seed, scale=scale, states=states)
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Algorithm 1's Quant, with the best path through the trellis in place of the nearest levels."""
+        unit, norm = normalise(x)
+        y = unit @ self.matrix.T
+        indices = viterbi.search(y, self.levels, self.taps)
+        chosen = self.levels[viterbi.level_numbers(indices, self.taps)]
+        return indices, stored_scale(self.scale, norm, y, chosen)
+
+    def dequantize(self, indices: Tensor, scale: Tensor) -> Tensor:
+        return scale * self.levels[viterbi.level_numbers(indices, self.taps)] @ self.matrix

@@ -1,18 +1,13 @@
 import torch
 
 import tq
-from tq.kernels.layout import Layout, Stage
+from tq.baselines.exact import Exact
+from tq.layout import Layout
 from tq.quantizer import Quantizer
 
 
-def lossless(dim, seed):
-    """A stand-in quantizer: for each channel a sign bit and a float32 scale, which is the number itself."""
-    stages = tuple(Stage(torch.ones(1, 1), torch.tensor([-1.0, 1.0]), start=j) for j in range(dim))
-    return Quantizer(Layout(stages, torch.float32))
-
-
 def lossless_cache(model, **settings):
-    return tq.TurboQuantCache(model, tq.Recipe(lossless, lossless, **settings), backend="torch")
+    return tq.TurboQuantCache(model, tq.Recipe(Exact, Exact, **settings), backend="torch")
 
 
 def feed(model, cache, ids, sizes, mask=None):
@@ -34,11 +29,11 @@ def generate(model, cache, ids, count=8, **settings):
 
 
 def reachable(root):
-    """Every tensor that can be reached from an object, the shared layouts aside."""
+    """Every tensor that can be reached from an object, the shared quantizers aside."""
     found, seen, pending = [], set(), [root]
     while pending:
         item = pending.pop()
-        if id(item) in seen or isinstance(item, Layout | type) or callable(item):
+        if id(item) in seen or isinstance(item, Layout | Quantizer | type) or callable(item):
             continue
         seen.add(id(item))
         if isinstance(item, torch.Tensor):

@@ -1,11 +1,7 @@
 """FP8 (e4m3): each number rounded to 4 bits of exponent and 3 of mantissa, with no scale or calibration."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-
-from tq.baselines.base import BaselineCache, CodedLayer
 
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
@@ -20,8 +16,8 @@ def decode(codes: Tensor) -> Tensor:
     return codes.view(torch.float8_e4m3fn).float()
 
 
-class Fp8Cache(BaselineCache):
-    """Keys and values in 8 bits each."""
+class Fp8:
+    """The method for a cache: 8 bits a value."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__(model, lambda index, layers: CodedLayer(encode, decode))
+    def __init__(self, dim: int, seed: int) -> None:
+        self.encode, self.decode = encode, decode

@@ -1,12 +1,9 @@
 """llama.cpp's q4_0 and q8_0, byte for byte: blocks of 32 channels with a float16 step, and no rotation."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-
-from tq.baselines.base import BaselineCache, CodedLayer
 
 BLOCK = 32
 
@@ -36,11 +33,10 @@ def decode(codes: Tensor, bits: int) -> Tensor:
     return levels.view(torch.int8).float().mul_(step.view(torch.float16).float()).flatten(-2)
 
 
-class GgmlCache(BaselineCache):
-    """Keys and values in q4_0 (4.5 bits a value) or q8_0 (8.5)."""
+class Ggml:
+    """The method for a cache: q4_0 (4.5 bits a value) or q8_0 (8.5)."""
 
-    def __init__(self, model: Any, bits: int = 4) -> None:
+    def __init__(self, dim: int, seed: int, bits: int = 4) -> None:
         if bits not in (4, 8):
             raise ValueError(f"bits must be 4 for q4_0 or 8 for q8_0, not {bits!r}")
-        coder = partial(encode, bits=bits), partial(decode, bits=bits)
-        super().__init__(model, lambda index, layers: CodedLayer(*coder))
+        self.encode, self.decode = partial(encode, bits=bits), partial(decode, bits=bits)

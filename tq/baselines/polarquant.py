@@ -7,13 +7,11 @@ The codebooks come from the angles' known densities, and later tokens are encode
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from tq.baselines.base import BaselineCache, CodedLayer
 from tq.packing import pack, packed_size, unpack
 from tq.rotation import haar
 
@@ -84,26 +82,14 @@ def _rotation(dim: int, seed: int, device: torch.device) -> Tensor:
     return haar(dim, seed).to(device)
 
 
-class _PolarLayer(CodedLayer):
-    """Attends in the rotated space, so only the query and the output are turned."""
+class PolarQuant:
+    """The method for a cache. The seed fixes the rotation."""
 
-    def __init__(self, seed: int) -> None:
-        super().__init__(encode, decode)
-        self.seed = seed
+    def __init__(self, dim: int, seed: int) -> None:
+        self.dim, self.seed = dim, seed
 
-    def _turn(self, x: Tensor, stream: int) -> Tensor:
-        return x.float() @ _rotation(x.shape[3], self.seed + stream, x.device).T
+    def encode(self, x: Tensor) -> Tensor:
+        return encode(x @ _rotation(self.dim, self.seed, x.device).T)
 
-    def begin(self, query: Tensor, keys: Tensor, values: Tensor, scaling: float) -> None:
-        super().begin(query, self._turn(keys, 0), self._turn(values, 1), scaling)
-
-    def extend(self, query: Tensor, keys: Tensor, values: Tensor, scaling: float) -> Tensor:
-        out = super().extend(self._turn(query, 0), self._turn(keys, 0), self._turn(values, 1), scaling)
-        return out @ _rotation(out.shape[3], self.seed + 1, out.device)
-
-
-class PolarQuantCache(BaselineCache):
-    """PolarQuant on keys and values, with a rotation for each in every layer, fixed by `seed`."""
-
-    def __init__(self, model: Any, seed: int = 0) -> None:
-        super().__init__(model, lambda index, layers: _PolarLayer((seed << 32) + 2 * index))
+    def decode(self, codes: Tensor) -> Tensor:
+        return decode(codes) @ _rotation(self.dim, self.seed, codes.device)

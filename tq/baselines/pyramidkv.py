@@ -1,9 +1,13 @@
 """PyramidKV (Cai et al. 2024): SnapKV's choice of tokens, with more in early layers than in late ones."""
 
 from functools import partial
-from typing import Any
 
-from tq.baselines.base import OBSERVED, BaselineCache, EvictingLayer, check_share, mean_budget
+from torch import Tensor
+
+from tq.baselines.exact import Exact
+from tq.baselines.snapkv import OBSERVED, check_share, mean_budget, most_attended
+from tq.kv.recipe import Recipe
+from tq.kv.scoring import Scoring
 
 BETA = 20  # the last layer gets this many times less than the mean
 
@@ -17,9 +21,11 @@ def budget(share: float, index: int, layers: int, tokens: int) -> int:
     return round(most - 2 * (most - mean) * index / (layers - 1))
 
 
-class PyramidKVCache(BaselineCache):
-    """The layers keep `share` of the prompt on average, each at least its last 32. Later tokens stay."""
+def _evict(share: float, keys: Tensor, query: Tensor, scoring: Scoring, layer: int, layers: int) -> Tensor:
+    return most_attended(query, keys, scoring, budget(share, layer, layers, keys.shape[2]))
 
-    def __init__(self, model: Any, share: float = 0.25) -> None:
-        check_share(share)
-        super().__init__(model, lambda index, layers: EvictingLayer(partial(budget, share, index, layers)))
+
+def recipe(share: float = 0.25) -> Recipe:
+    """The layers keep `share` of the prompt on average, each at least its last 32. Later tokens stay."""
+    check_share(share)
+    return Recipe(Exact, Exact, evict=partial(_evict, share))

@@ -17,7 +17,7 @@ from tq.kernels.cpu.products import BLOCK, dot_rows
 from tq.kernels.cpu.shuffles import LANES
 from tq.kernels.cpu.tables import CODES, CodeTables, prepare_layout, prepare_rope, round_up
 from tq.kernels.cpu.unpack import unpack
-from tq.kernels.layout import Layout
+from tq.layout import Layout
 
 
 class ScanJob(NamedTuple):
@@ -57,7 +57,7 @@ _SCAN = _compile()
 
 
 def scores(rotated: Tensor, codes: Tensor, layout: Layout) -> Tensor:
-    """`rotated @ coding.look_up(codes).T`: (m, total count) and (n, bytes_per_vector) -> (m, n)."""
+    """`rotated @ layout.scaled_levels(codes).T`: (m, total count) and (n, bytes_per_vector) -> (m, n)."""
     tables, (indices, scales) = prepare_layout(layout), layout.split(codes)
     indices, pitch, column = indices.contiguous(), tables.pitch, 0
     queries = codes.new_zeros(len(rotated), pitch, dtype=torch.float32)

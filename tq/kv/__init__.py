@@ -1,1 +1,9 @@
-"""The KV cache: its recipes, its layers and its attention function."""
+"""The KV cache. To follow one token from the model to its attention output, read in this order:
+
+1. `cache`: the model calls `TurboQuantCache.update`, and gets a `Step` in place of keys and values.
+2. `step`, `layer`, `history` and `store`: the token is encoded by its `method`, and appended.
+3. `interface`: the model hands the step to the attention function, with the query.
+4. `scoring` and `attention`: the query reads the history, a block of tokens at a time.
+
+`recipe` says which methods to use. `centring` and `outliers` are methods that wrap another.
+"""

@@ -1,104 +1,86 @@
-"""The attention function `"tq"`, and the handle through which a cache reaches it."""
+"""The general path: attention in plain PyTorch, on any device, for every method and every `Scoring`.
 
-from abc import ABC, abstractmethod
-from typing import Any, NoReturn
+It decodes a block of tokens at a time, so no float copy of the history ever exists. The kernels compute
+the same function faster, and are tested against it.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-NAME = "tq"
-UNSUPPORTED = {
-    "softcap": "soft-capped scores",
-    "s_aux": "learned sink logits",
-    "position_bias": "a score bias",
-}
+from tq.kv.scoring import Scoring
+from tq.kv.store import Block
+from tq.numerics import blocks, full_precision
+from tq.scales import TINY
+
+QUERY_BLOCK = 512  # Each block of queries decodes the tokens anew, which is little beside its own work.
+Reader = Callable[[int, int, Tensor], tuple[Block, Block]]  # As `History.read`.
 
 
-class Handle(ABC):
-    """What a cache's `update` returns in place of keys and values. The model passes it on to `attention`."""
+def attend(query: Tensor, read: Reader, first: int, length: int, scoring: Scoring) -> Tensor:
+    """Attention of the last tokens' queries over the positions from `first` to `length`.
 
-    @abstractmethod
-    def attend(self, module: Any, query: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
-        """(batch, query heads, queries, dim) and a boolean mask -> (batch, queries, query heads, dim)."""
+    Args:
+        query: (batch, query heads, queries, dim). Consecutive query heads share a key head.
+        read: Gives the keys and values of a block of positions.
 
-    @abstractmethod
-    def undo(self) -> None:
-        """Put the cache back as it was before this forward pass."""
-
-    def _refuse(self, *args: Any) -> NoReturn:
-        self.undo()
-        raise NotImplementedError(
-            "the model used a packed cache's keys as a tensor. Either its attention was changed after the "
-            f"cache was made (call model.set_attn_implementation({NAME!r})), or it computes on cached keys "
-            "outside the attention function, as latent attention does, which packed codes cannot serve"
-        )
-
-    __getitem__ = _refuse
-
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and hasattr(Tensor, name):
-            self._refuse()
-        raise AttributeError(name)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        inputs = (*args, *(kwargs or {}).values())
-        flat = (x for item in inputs for x in (item if isinstance(item, list | tuple) else (item,)))
-        next(x for x in flat if isinstance(x, Handle))._refuse()
+    Returns:
+        (batch, queries, query heads, value dim) in the query's dtype. A query that sees no key gives zeros.
+    """
+    count = query.shape[2]
+    with full_precision(query.device):
+        outputs = [
+            _attend(query, slice(row, min(row + QUERY_BLOCK, count)), read, first, length, scoring)
+            for row in range(0, count, QUERY_BLOCK)
+        ]
+    return torch.cat([output.transpose(1, 2).to(query.dtype) for output in outputs], dim=1).contiguous()
 
 
-def exact(
-    module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scaling: float
-) -> Tensor:
-    """Plain SDPA, as the prompt gets it."""
-    return sdpa_attention_forward(module, query, keys, values, mask, scaling=scaling)[0]
+def _attend(query: Tensor, rows: slice, read: Reader, first: int, length: int, scoring: Scoring) -> Tensor:
+    """The online softmax: for each query, keep the largest score so far and two sums relative to it."""
+    batch, query_heads, count, dim = query.shape
+    now = torch.arange(rows.start, rows.stop, device=query.device)[:, None] + (length - count)
+    q = query[:, :, rows].float().contiguous()
+    largest = q.new_full((*q.shape[:3], 1), torch.finfo(torch.float32).min)
+    weight_sum, value_sum = torch.zeros_like(largest), torch.zeros_like(largest)
+    if scoring.sink_logits is not None:  # It is as if we had already met a token whose value is zero.
+        largest, weight_sum = scoring.sink_logits.float().view(-1, 1, 1).expand_as(largest), weight_sum + 1
+
+    for tokens in blocks(first, length, batch * query_heads * max(len(now), dim // 4), query.device):
+        here = scoring.block(rows, tokens, now, length)
+        assert here.mask is not None
+        if tokens.start > first and q.is_cpu and not here.mask.any():  # On a GPU, asking would cost more.
+            continue
+        keys, values = read(tokens.start, tokens.stop, now)
+
+        products = grouped_matmul(q, keys.vectors.mT)
+        if keys.errors is not None:
+            products[..., -keys.errors.shape[2] :] += keys.is_exact * grouped_matmul(q, keys.errors.mT)
+        scores = here.scores(products)
+
+        before, largest = largest, torch.maximum(largest, scores.amax(-1, keepdim=True))
+        # exp is slow where it underflows, so stop short of that, and mask the weights again.
+        weights = (scores - largest).clamp_min(-60).exp() * here.mask
+        rescale = (before - largest).exp()
+        weight_sum = rescale * weight_sum + weights.sum(-1, keepdim=True)
+        value_sum = rescale * value_sum + grouped_matmul(weights, values.vectors)
+        if values.errors is not None:
+            value_sum += grouped_matmul(
+                values.is_exact * weights[..., -values.errors.shape[2] :], values.errors
+            )
+    return value_sum / weight_sum.clamp_min(TINY)
 
 
-def _boolean(mask: Tensor | None) -> Tensor | None:
-    if mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1):
-        return mask
-    # Only a mask that the caller built is additive, or differs between heads.
-    if mask.shape[1] != 1 or not ((mask == 0) | (mask <= -1e4)).all():
-        raise NotImplementedError("a packed cache takes no mask that biases scores or differs between heads")
-    return mask == 0
+def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """(batch, query heads, m, k) @ (batch, heads, k, n), without copying b for each of its query heads."""
+    return (a.reshape(*b.shape[:2], -1, a.shape[3]) @ b).view(*a.shape[:3], -1)
 
 
-def attention(
-    module: Any, query: Tensor, key: Any, value: Any, attention_mask: Tensor | None, **kwargs: Any
-) -> tuple[Tensor, None]:
-    """Attend through a handle. With any other cache, or none, this is plain SDPA."""
-    if not isinstance(key, Handle):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    try:
-        for name, feature in UNSUPPORTED.items():
-            if kwargs.get(name) is not None:
-                raise NotImplementedError(f"a packed cache does not support {feature} ({name})")
-        if kwargs.get("dropout"):
-            raise NotImplementedError("a packed cache does not support attention dropout: call model.eval()")
-        scaling = kwargs.get("scaling")
-        scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-        return key.attend(module, query, _boolean(attention_mask), scaling), None
-    except BaseException:
-        key.undo()
-        raise
+def attend_to_tensors(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """The same attention over keys and values that are not compressed."""
 
+    def read(start: int, stop: int, now: Tensor) -> tuple[Block, Block]:
+        return Block(keys[:, :, start:stop].float()), Block(values[:, :, start:stop].float())
 
-def select_attention(model: Any) -> None:
-    """Make the model call `attention`, or say why it cannot and leave it as it is."""
-    name, config = type(model).__name__, model.config.get_text_config(decoder=True)
-    if model.config.is_encoder_decoder:
-        raise NotImplementedError(f"{name} is an encoder-decoder model; only decoders are supported")
-    if getattr(config, "attn_logit_softcapping", None):
-        raise NotImplementedError(f"{name} uses soft-capped scores (softcap), which are not supported")
-    if getattr(config, "num_kv_shared_layers", None):
-        raise NotImplementedError(f"{name} shares keys and values between layers, which is not supported")
-    if not model._supports_sdpa or not model._can_set_attn_implementation():
-        raise NotImplementedError(
-            f"{name} has attention of its own that SDPA cannot replace, so neither can tq"
-        )
-    AttentionInterface.register(NAME, attention)
-    AttentionMaskInterface.register(NAME, sdpa_mask)  # without a mask function, padding would be ignored
-    model.set_attn_implementation(NAME)
+    return attend(query, read, 0, keys.shape[2], scoring)

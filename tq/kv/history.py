@@ -1,128 +1,128 @@
-"""Growing, cropping and reordering one layer's history.
-
-Each function returns a new `History`. Rows that the old one can read are left alone (the window's oldest
-row in a one-token step aside), so keeping the old one is enough to undo a call.
-"""
+"""All that one layer remembers: its keys, its values, and which tokens are the sinks."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tq.kernels.layout import Codes, History, Layout, Recent, Sinks
+from tq.kv.method import Method, Statistics, fit
+from tq.kv.store import Block, Store
+from tq.layout import Layout
+from tq.numerics import full_precision
 
-# A buffer made under inference mode could not be written outside it, where `generate` runs.
-writable = torch.inference_mode(False)
+
+def fit_prompt(method: Method, x: Tensor, real: Tensor | None) -> Statistics:
+    """The method's statistics of each sequence's own tokens. `real`, (batch, tokens), is false at padding."""
+    if not hasattr(method, "fit"):
+        return {}
+    positions = torch.arange(x.shape[2], device=x.device)
+    with full_precision(x.device):
+        if real is None:
+            found = [fit(method, x, positions)]
+        else:  # A sequence that is all padding so far shows its last token, so that `fit` always sees one.
+            owns = [positions[row] if row.any() else positions[-1:] for row in real]
+            found = [fit(method, x[i : i + 1, :, own], own) for i, own in enumerate(owns)]
+    # Concatenating copies, so a statistic that is a view of the prompt does not keep the prompt alive.
+    return {name: torch.cat([each[name] for each in found]).contiguous() for name in found[0]}
 
 
-def empty(keys: Tensor, values: Tensor, layouts: list[Layout], sinks: int, window: int) -> History:
-    """A history of no tokens, for keys and values shaped like these."""
-    batch, heads = keys.shape[:2]
-    key_codes, value_codes = (
-        Codes(
-            layout,
-            keys.new_empty(batch, heads, 0, layout.index_bytes, dtype=torch.uint8),
-            keys.new_empty(batch, heads, 0, len(layout.stages), dtype=layout.scale_dtype),
+def empty_store(
+    method: Method,
+    statistics: Statistics,
+    like: Tensor,
+    sinks: int,
+    window: int,
+    start: int = 0,
+    layout: Layout | None = None,
+) -> Store:
+    """A store for vectors shaped `like` these, whose first token will be at position `start`."""
+
+    def blank(tokens: int, width: int = like.shape[3], dtype: torch.dtype = like.dtype) -> Tensor:
+        return like.new_zeros(*like.shape[:2], tokens, width, dtype=dtype)
+
+    store = Store(method, statistics, window, blank(sinks), blank(0), start, start, start, layout=layout)
+    if layout is not None:
+        store.codes = layout.split(blank(0, layout.bytes_per_vector, torch.uint8))
+    return store
+
+
+@dataclass
+class History:
+    """Its methods return a new history, and leave the old one readable."""
+
+    keys: Store
+    values: Store
+    length: int  # The tokens so far, padding and dropped tokens included.
+    sink_positions: Tensor  # (batch, sinks). A place that is not yet filled holds -1.
+    sinks_wanted: bool  # Whether any place is not yet filled. Knowing it here saves asking a GPU.
+
+    def copy(self) -> "History":
+        return History(
+            self.keys.copy(), self.values.copy(), self.length, self.sink_positions, self.sinks_wanted
         )
-        for layout in layouts
-    )
 
-    def blank(rows: int) -> tuple[Tensor, Tensor]:
-        return keys.new_zeros(batch, heads, rows, keys.shape[3]), values.new_zeros(
-            batch, heads, rows, values.shape[3]
-        )
-
-    return History(
-        key_codes,
-        value_codes,
-        length=0,
-        sinks=Sinks(*blank(sinks), keys.new_full((batch, sinks), -1, dtype=torch.int64)) if sinks else None,
-        recent=Recent(*blank(0), origin=0, start=0, window=window) if window else None,
-    )
-
-
-def fit(history: History, keep_from: int, extra: int = 0) -> History:
-    """Make the codes' buffers suit the positions from `keep_from` on, and `extra` more.
-
-    They move only when full or more than a ninth empty, and then get a sixteenth to spare. So on average
-    a new token costs 16 rows of copying, however long the history is.
-    """
-    needed, capacity = history.length + extra - keep_from, history.keys.indices.shape[2]
-    if history.length + extra - history.origin <= capacity <= needed + max(32, needed // 9):
-        return history
-    kept = slice(keep_from - history.origin, history.length - history.origin)
-
-    @writable
-    def moved(old: Tensor) -> Tensor:
-        new = old.new_zeros(*old.shape[:2], needed + max(16, needed // 16), old.shape[3])
-        new[:, :, : needed - extra] = old[:, :, kept]
+    def extended(
+        self, keys: Tensor, values: Tensor, real: Tensor | None, keep_from: int, kernel: Any = None
+    ) -> "History":
+        """With new tokens, (batch, heads, tokens, dim), and all the exact copies that their queries need."""
+        new = self.copy()
+        new.keys.append(keys, self.length, keep_from, kernel)
+        new.values.append(values, self.length, keep_from, kernel)
+        if self.sinks_wanted:
+            new._fill_sinks(keys, values, real)
+        new.length += keys.shape[2]
         return new
 
-    keys, values = (c._replace(indices=moved(c.indices), scales=moved(c.scales)) for c in history[:2])
-    return history._replace(keys=keys, values=values, origin=keep_from)
+    def _fill_sinks(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
+        """Give each sequence's n-th empty place to its n-th real token among the new ones."""
+        (batch, _, count, _), vacant = keys.shape, self.sink_positions < 0
+        surely_filled = real is None and count >= vacant.shape[1]
+        real = keys.new_ones(batch, count, dtype=torch.bool) if real is None else real
+        token = torch.searchsorted(real.cumsum(-1), vacant.cumsum(-1))
+        taken, rows = vacant & (token < count), token.clamp_max(count - 1)[:, None, :, None]
+        for store, x in ((self.keys, keys), (self.values, values)):
+            store.sinks = torch.where(
+                taken[:, None, :, None], x.take_along_dim(rows, 2), store.sinks
+            ).contiguous()
+        self.sink_positions = torch.where(taken, self.length + token, self.sink_positions)
+        self.sinks_wanted = not surely_filled and bool((self.sink_positions < 0).any())
 
+    def trimmed(self, keep_from: int) -> "History":
+        """Without the copies and codes that no later query can read."""
+        new = self.copy()
+        for store in (new.keys, new.values):
+            store.trim(self.length)
+            store.resize(keep_from, store.coded)
+        return new
 
-def fill_sinks(sinks: Sinks, keys: Tensor, values: Tensor, position: int, real: Tensor | None) -> Sinks:
-    """Give each sequence's empty places to its first `real` (batch, tokens) new tokens."""
-    batch, _, count, _ = keys.shape
-    real = keys.new_ones(batch, count, dtype=torch.bool) if real is None else real
-    vacant = sinks.positions < 0
-    token = torch.searchsorted(
-        real.cumsum(-1), vacant.cumsum(-1)
-    )  # the n-th vacancy gets the n-th real token
-    taken = vacant & (token < count)
-    rows = token.clamp_max(count - 1)[:, None, :, None]
-    return Sinks(
-        torch.where(taken[:, None, :, None], keys.take_along_dim(rows, 2), sinks.keys).contiguous(),
-        torch.where(taken[:, None, :, None], values.take_along_dim(rows, 2), sinks.values).contiguous(),
-        torch.where(taken, position + token, sinks.positions),
-    )
+    def cropped(self, length: int) -> "History":
+        """Without the positions from `length` on."""
+        new = self.copy()
+        new.keys.crop(length)
+        new.values.crop(length)
+        new.length, new.sink_positions = length, self.sink_positions.where(self.sink_positions < length, -1)
+        new.sinks_wanted = bool(new.sink_positions.numel() and (new.sink_positions < 0).any())
+        return new
 
+    @torch.inference_mode(False)
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "History":
+        """With `function` applied to every tensor. All have the batch first, even the statistics."""
+        new = self.copy()
+        for store in (new.keys, new.values):
+            store.codes = tuple(map(function, store.codes))
+            store.sinks, store.recent = function(store.sinks), function(store.recent)
+            store.statistics = {name: function(x) for name, x in store.statistics.items()}
+        new.sink_positions = function(self.sink_positions)
+        return new
 
-def extend_recent(recent: Recent, keys: Tensor, values: Tensor, position: int) -> Recent:
-    """Add exact copies of new tokens. For several at once the ring grows to serve each of their queries."""
-    size = recent.keys.shape[2]
-    if keys.shape[2] == 1 and size == recent.window:
-        row = (position - recent.origin) % size
-        recent.keys[:, :, row : row + 1], recent.values[:, :, row : row + 1] = keys, values
-        return recent._replace(start=max(recent.start, position + 1 - size))
-    rows = (torch.arange(recent.start, position, device=keys.device) - recent.origin) % max(size, 1)
-    with torch.inference_mode(False):
-        keys = torch.cat((recent.keys[:, :, rows], keys), dim=2).contiguous()
-        values = torch.cat((recent.values[:, :, rows], values), dim=2).contiguous()
-    return recent._replace(keys=keys, values=values, origin=recent.start)
+    def tensors(self) -> list[Tensor]:
+        """All that it holds, apart from the methods' own tables."""
+        held = [(*s.codes, s.sinks, s.recent, *s.statistics.values()) for s in (self.keys, self.values)]
+        return [*held[0], *held[1], self.sink_positions]
 
-
-def trim_recent(recent: Recent, length: int) -> Recent:
-    """Shrink a ring that has grown back to the window."""
-    if recent.keys.shape[2] <= recent.window:
-        return recent
-    with torch.inference_mode(False):
-        keys, values = (x[:, :, -recent.window :].clone() for x in recent[:2])
-    return Recent(keys, values, length - recent.window, length - recent.window, recent.window)
-
-
-def crop(history: History, length: int) -> History:
-    """Forget the positions from `length` on. Codes stand in for copies that the window has already lost."""
-    sinks, recent = history.sinks, history.recent
-    if sinks is not None:
-        sinks = sinks._replace(positions=sinks.positions.masked_fill(sinks.positions >= length, -1))
-    if recent is not None:
-        recent = recent._replace(start=min(recent.start, length))
-    return history._replace(length=length, sinks=sinks, recent=recent)
-
-
-@writable
-def map_rows(history: History, function: Callable[[Tensor], Tensor]) -> History:
-    """Apply `function` to every tensor. All have the batch first, so statistics follow their sequence."""
-    parts = {
-        name: part._make(function(x) if isinstance(x, Tensor) else x for x in part)
-        for name, part in history._asdict().items()
-        if hasattr(part, "_make")
-    }
-    return history._replace(**parts)
-
-
-def tensors(history: History) -> list[Tensor]:
-    """All that a history holds, the shared layouts aside."""
-    return [x for part in history if isinstance(part, tuple) for x in part if isinstance(x, Tensor)]
+    def read(self, start: int, stop: int, now: Tensor) -> tuple[Block, Block]:
+        """The keys and values from `start` to `stop`, for queries at the positions `now`, (queries, 1)."""
+        keys = self.keys.read(start, stop, now, self.sink_positions)
+        return keys, self.values.read(start, stop, now, self.sink_positions)

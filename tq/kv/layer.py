@@ -1,130 +1,200 @@
-"""One attention layer's packed cache."""
+"""One attention layer of the cache. It holds a `History`, and answers transformers' questions about it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
-from tq.kernels import backends
-from tq.kernels.centring import prompt_mean, turned_mean
-from tq.kernels.layout import Codes, History, Rope
-from tq.kv import history as histories
-from tq.kv.recipe import Recipe, quantizers, with_scale
-from tq.outliers import OutlierSplit, channel_order
-from tq.quantizer import Quantizer
-
-State = dict[str, Any]  # a layer's attributes at some moment
+from tq.backends import Backend
+from tq.kv import attention, eviction
+from tq.kv.history import History, empty_store, fit_prompt
+from tq.kv.method import schedule
+from tq.kv.recipe import Recipe, make_methods
+from tq.kv.rope import Rope
+from tq.kv.scoring import Scoring
 
 
 class PackedLayer(CacheLayerMixin):
-    """Holds a `History`, and answers transformers' questions about lengths and masks."""
+    """A step calls `prepare`, `store` and `attend`. They replace attributes and never change one in place,
+    so a copy of `vars(layer)` is enough to undo the step.
+    """
 
     is_croppable = True
 
     def __init__(
         self,
         recipe: Recipe,
-        index: int,
-        backend: str,
+        backend: Backend,
+        index: int = 0,
+        layers: int = 1,
         sliding_window: int | None = None,
         rope: Rope | None = None,
     ) -> None:
         super().__init__()
-        self.recipe, self.index, self.requested_backend, self.rope = recipe, index, backend, rope
+        self.recipe, self.backend, self.index, self.layers, self.rope = recipe, backend, index, layers, rope
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
         self.record_past = False
-        self.backend: backends.Backend | None = None
+        self.path: str | None = None  # The name of the backend that runs this layer's attention.
         self.reset()
 
     def reset(self) -> None:
         self.history: History | None = None
         self.is_initialized = False
-        self.signature: tuple[Any, ...] = ()  # of the prompt's keys and values; later ones must match it
-        self.needs_padding = False  # whether the next tokens are stored differently if some are padding
+        self.signature: tuple[Any, ...] = ()  # It describes the prompt, and later tokens must match it.
+        self.crop_limit = 0  # Eviction has moved the tokens before this position.
 
-    def snapshot(self) -> State:
-        """What `restore` needs to undo the next `append`. No tensor is copied."""
-        return dict(self.__dict__)
-
-    def restore(self, state: State) -> None:
-        self.__dict__.update(state)
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """Nothing is allocated before the prompt arrives."""
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError("a packed layer is updated through TurboQuantCache.update")
-
-    def append(self, keys: Tensor, values: Tensor, real: Tensor | None = None) -> History:
-        """Store new tokens, (batch, heads, tokens, dim), and return what their queries may read.
-
-        `real`, (batch, tokens), is false at padding. It matters only to sinks and statistics.
-        """
-        keys, values = keys.detach(), values.detach()
-        history = self._begin(keys, values, real) if self.history is None else self.history
-        if _signature(keys, values) != self.signature:
+    def check_signature(self, keys: Tensor, values: Tensor) -> None:
+        dtype = torch.promote_types(keys.dtype, values.dtype)  # The two differ under autocast.
+        signature = (*keys.shape[:2], (keys.shape[3], values.shape[3]), dtype, keys.device)
+        if self.is_initialized and signature != self.signature:
             raise ValueError(
                 f"layer {self.index} holds keys and values of (batch, heads, widths, dtype, device) = "
-                f"{self.signature}, but was given {_signature(keys, values)}. Call reset() to start anew"
+                f"{self.signature}, but was given {signature}. Call reset() to start anew"
             )
-        assert self.backend is not None
-        position, count = history.length, keys.shape[2]
-        history = histories.fit(history, self._keep_from(history), extra=count)
-        self.backend.encode(keys, history.keys, position - history.origin, position)
-        self.backend.encode(values, history.values, position - history.origin, position)
+        self.signature = signature
 
-        sinks, recent = history.sinks, history.recent
-        if sinks is not None and self.needs_padding:
-            sinks = histories.fill_sinks(sinks, keys, values, position, real)
-            all_filled = real is None and count >= self.recipe.sinks  # known without asking the device
-            self.needs_padding = not all_filled and bool((sinks.positions < 0).any())
-        if recent is not None:
-            recent = histories.extend_recent(recent, keys, values, position)
-        readable = kept = History(
-            history.keys, history.values, position + count, history.origin, sinks, recent
+    def prepare(self, keys: Tensor, values: Tensor) -> bool:
+        """Check new tokens, and say whether `store` should wait for their queries and their mask."""
+        self.check_signature(keys, values)
+        if self.history is not None:
+            return self.history.sinks_wanted
+        self.methods = make_methods(self.recipe, self.index, keys, values, self.rope)
+        self.kernels = self.backend.find("layer_kernels", *self.methods, self.signature[3], keys.device)
+        self.path = self.kernels.name if self.kernels else "torch"
+        padding_matters = any(hasattr(method, "fit") or schedule(method)[0] > 1 for method in self.methods)
+        return bool(padding_matters or self.recipe.sinks or self.recipe.evict)
+
+    def store(
+        self, keys: Tensor, values: Tensor, query: Tensor | None = None, scoring: Scoring | None = None
+    ) -> Any:
+        """Add new tokens, (batch, heads, tokens, dim), and return the history that their queries read."""
+        real = None if scoring is None else scoring.real_tokens()
+        real = None if real is None else real.expand(len(keys), -1)
+        history = self.history
+        if history is None:
+            history, keys, values, real = self._begin(keys, values, real, query, scoring)
+        kernel = self.kernels and partial(self.backend.attempt, self.kernels.encode)
+        self.history = history = history.extended(keys, values, real, self._keep_from(history.length), kernel)
+        if keys.shape[2] > 1 or history.keys.waits or history.values.waits:  # Otherwise nothing is in excess.
+            self.history = history.trimmed(self._keep_from(history.length))
+        self.is_initialized = True
+        return history
+
+    def _begin(
+        self, keys: Tensor, values: Tensor, real: Tensor | None, query: Tensor | None, scoring: Scoring | None
+    ) -> tuple[History, Tensor, Tensor, Tensor | None]:
+        """An empty history with the prompt's statistics, and the tokens of the prompt that go into it."""
+        recipe, tokens, dtype = self.recipe, keys.shape[2], self.signature[3]
+        statistics = [
+            fit_prompt(method, x, real) for method, x in zip(self.methods, (keys, values), strict=True)
+        ]
+        if recipe.evict and query is not None and not self.is_sliding:
+            facts = {"query": query, "scoring": scoring, "layer": self.index, "layers": self.layers}
+            kept = eviction.choose(recipe.evict, keys, real, **facts)
+            keys, values = (x.take_along_dim(kept[..., None], 2) for x in (keys, values))
+            real = None if real is None else real[:, -kept.shape[2] :]
+            self.crop_limit = eviction.first_unmoved(kept, tokens)
+        if real is not None and any(schedule(method)[0] > 1 for method in self.methods):
+            # Padding must not widen the range of its group, so it repeats the sequence's first real token.
+            first = real.byte().argmax(-1).view(-1, 1, 1, 1)
+            keys, values = (
+                x.where(real[:, None, :, None], x.take_along_dim(first, 2)) for x in (keys, values)
+            )
+
+        start, window = tokens - keys.shape[2], min(recipe.window, self.sliding_window or recipe.window)
+        layouts = self.kernels.layouts if self.kernels else (None, None)
+        key_store, value_store = (
+            empty_store(method, found, x[:, :, :0].to(dtype), recipe.sinks, window, start, layout)
+            for method, found, x, layout in zip(
+                self.methods, statistics, (keys, values), layouts, strict=True
+            )
         )
-        if recent is not None:
-            kept = kept._replace(recent=histories.trim_recent(recent, kept.length))
-        self.history = histories.fit(kept, self._keep_from(kept)) if count > 1 else kept
-        return readable
+        sink_positions = keys.new_full((len(keys), recipe.sinks), -1, dtype=torch.int64)
+        return History(key_store, value_store, start, sink_positions, recipe.sinks > 0), keys, values, real
 
-    def _begin(self, keys: Tensor, values: Tensor, real: Tensor | None) -> History:
-        """An empty history, with the statistics of this prompt."""
-        pair = quantizers(self.recipe, self.index, keys.shape[3], values.shape[3])
-        scales = (self.recipe.key_scale, self.recipe.value_scale)
-        layouts = [with_scale(q.layout, scale).on(keys.device) for q, scale in zip(pair, scales, strict=True)]
-        self.backend = backends.select(
-            self.requested_backend, layouts[0], layouts[1], keys.dtype, keys.device
+    def attend(self, query: Tensor, history: Any, scoring: Scoring) -> Tensor:
+        """The attention output of the tokens that `store` has just added to this history."""
+        length, count = history.length, query.shape[2]
+        oldest = max(history.keys.origin, history.values.origin)
+        first = (
+            self._first_visible(length - count) if scoring.mask is None else length - scoring.mask.shape[3]
         )
-        window = min(self.recipe.window, self.sliding_window or self.recipe.window)
-        history = histories.empty(keys, values, layouts, self.recipe.sinks, window)
-
-        real = keys.new_ones(1, keys.shape[2], dtype=torch.bool) if real is None else real
-        counted = real & (real.cumsum(-1) > 1)  # the first token is unlike all others
-
-        def with_statistics(codes: Codes, quantizer: Quantizer, x: Tensor, rope: Rope | None) -> Codes:
-            if self.recipe.centre:
-                rope = rope if rope and 2 * len(rope.steps) <= x.shape[3] else None
-                codes = codes._replace(mean=prompt_mean(x, counted, rope), rope=rope)
-            if isinstance(quantizer, OutlierSplit):
-                x = x - turned_mean(codes, 0, x.shape[2]) if self.recipe.centre else x
-                codes = codes._replace(order=channel_order(x, counted[:, None]).short().contiguous())
-            return codes
-
-        key_codes = with_statistics(history.keys, pair[0], keys, self.rope)
-        value_codes = with_statistics(history.values, pair[1], values, None)
-        self.signature, self.is_initialized = _signature(keys, values), True
-        self.needs_padding = self.recipe.sinks > 0
-        return history._replace(keys=key_codes, values=value_codes)
+        if first < (oldest if self.is_sliding else 0):
+            raise ValueError(
+                f"a mask of {length - first} tokens does not fit the {length - oldest} that are held"
+            )
+        first = max(first, oldest)
+        if self.kernels:
+            output = self.backend.attempt(self.kernels.attend, query, history, first, scoring)
+            self.path = "torch" if output is None else self.kernels.name
+            if output is not None:
+                return output
+        with torch.no_grad():
+            return attention.attend(query, history.read, first, length, scoring)
 
     def _first_visible(self, length: int) -> int:
         """The oldest position that the next query can see."""
         return 0 if self.sliding_window is None else max(length - self.sliding_window + 1, 0)
 
-    def _keep_from(self, history: History) -> int:
-        return history.origin if self.record_past else self._first_visible(history.length)
+    def _keep_from(self, length: int) -> int:
+        return 0 if self.record_past else self._first_visible(length)
+
+    def check_crop(self, tokens_to_remove: int) -> None:
+        length = self.get_seq_length() + tokens_to_remove
+        if self.history is None or length <= 0:
+            return
+        if length < self.crop_limit:
+            raise ValueError(
+                f"tokens before position {self.crop_limit} were evicted, so no crop can reach there"
+            )
+        if self.is_sliding and self._first_visible(length) < max(
+            self.history.keys.origin, self.history.values.origin
+        ):
+            raise ValueError(
+                "a sliding-window layer has already dropped the tokens that this crop would bring back: "
+                "call activate_past_recording() beforehand"
+            )
+
+    def crop(self, tokens_to_remove: int) -> None:
+        length = self.get_seq_length() + tokens_to_remove
+        if self.history is None or length <= 0:
+            self.reset()
+        else:
+            self.history = self.history.cropped(length).trimmed(self._first_visible(length))
+
+    def usage(self) -> tuple[int, int, int]:
+        """Bytes held, how many of them are spare, and how many numbers a plain layer would hold."""
+        if (history := self.history) is None:
+            return 0, 0, 0
+        held, spare, keep_from = sum(x.untyped_storage().nbytes() for x in history.tensors()), 0, 0
+        for store in (history.keys, history.values):
+            keep_from = (
+                store.origin if self.record_past and self.is_sliding else self._keep_from(history.length)
+            )
+            used = max(store.coded - max(store.origin, keep_from), 0)
+            spare += sum(buffer[:, :, used:].nbytes for buffer in store.codes)
+        batch, heads, widths = self.signature[:3]
+        return held, spare, batch * heads * (history.length - keep_from) * sum(widths)
+
+    def map_sequences(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Apply a function that reorders, repeats or selects along the batch to all that the layer holds."""
+        if self.history is not None:
+            self.history = self.history.mapped(function)
+            self.signature = (len(self.history.sink_positions), *self.signature[1:])
+
+    # The rest is what transformers asks of any layer.
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.map_sequences(lambda x: x.index_select(0, beam_idx.to(x.device)))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.map_sequences(lambda x: x.repeat_interleave(repeats, dim=0))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.map_sequences(lambda x: x[indices])
 
     def get_seq_length(self) -> int:
         return 0 if self.history is None else self.history.length
@@ -140,51 +210,8 @@ class PackedLayer(CacheLayerMixin):
         """Keep tokens that leave a sliding window until the next `crop`, which may bring them back."""
         self.record_past = True
 
-    def can_crop(self, tokens_to_remove: int) -> bool:
-        length = self.get_seq_length() + tokens_to_remove
-        return self.history is None or length <= 0 or self._first_visible(length) >= self.history.origin
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Nothing is allocated before the prompt arrives."""
 
-    def crop(self, tokens_to_remove: int) -> None:
-        length = self.get_seq_length() + tokens_to_remove
-        if self.history is None or length <= 0:
-            self.reset()
-            return
-        if tokens_to_remove:
-            self.history = histories.crop(self.history, length)
-            sinks = self.history.sinks
-            self.needs_padding = sinks is not None and bool((sinks.positions < 0).any())
-        self.history = histories.fit(self.history, self._first_visible(length))
-
-    def _map_rows(self, function: Callable[[Tensor], Tensor]) -> None:
-        if self.history is not None:
-            self.history = histories.map_rows(self.history, function)
-            self.signature = (len(self.history.keys.indices), *self.signature[1:])
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._map_rows(lambda x: x.index_select(0, beam_idx.to(x.device)))
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self._map_rows(lambda x: x.repeat_interleave(repeats, dim=0))
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self._map_rows(lambda x: x[indices])
-
-    def usage(self) -> tuple[int, int, int]:
-        """Bytes held, how many of them are spare, and the key and value entries that they stand for."""
-        if self.history is None:
-            return 0, 0, 0
-        keys, values, length = self.history[:3]
-        batch, heads, capacity, _ = keys.indices.shape
-        tokens = length - self._keep_from(self.history)
-        held = sum(x.untyped_storage().nbytes() for x in histories.tensors(self.history))
-        spare = (
-            batch
-            * heads
-            * (capacity - tokens)
-            * (keys.layout.bytes_per_vector + values.layout.bytes_per_vector)
-        )
-        return held, spare, batch * heads * tokens * (keys.layout.dim + values.layout.dim)
-
-
-def _signature(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
-    return (*keys.shape[:2], (keys.shape[3], values.shape[3]), keys.dtype, keys.device)
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a packed layer is updated through TurboQuantCache.update")

@@ -1,28 +1,38 @@
-"""Recipes: which quantizer stores keys, which stores values, and which tokens stay exact."""
+"""Recipes: which method stores keys, which stores values, and which tokens stay exact."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from numbers import Integral
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from tq.kernels.layout import Layout
+from tq.kv.centring import Centred
+from tq.kv.method import Method, asked_for
+from tq.kv.outliers import OutliersFirst
+from tq.kv.rope import Rope
 from tq.outliers import OutlierSplit
 from tq.qjl import TurboQuantProd
-from tq.quantizer import Quantizer, TurboQuantMSE, check_scale, mse_stage
+from tq.quantizer import TurboQuantMSE
+from tq.scales import check_scale
 from tq.trellis import TrellisQuantizer
 
-Maker = Callable[[int, int], Quantizer]  # (dim, seed) -> quantizer
+Maker = Callable[..., Method]  # A class or a function, called with (dim, seed).
 
 
-def _turbo(bits: int, dim: int, seed: int) -> Quantizer:
-    """The arithmetic of llama.cpp's forks: a Hadamard rotation and a 32-bit scale that keeps the length."""
-    stage = mse_stage(dim, bits, seed, rotation="hadamard", scale="length")
-    return Quantizer(Layout((stage,), torch.float32), bits=bits, seed=seed)
+class Turbo(TurboQuantMSE):
+    """After llama.cpp's forks: a Hadamard rotation, and a 32-bit scale that keeps the vector's length."""
+
+    scale_dtype = torch.float32
+
+    def __init__(self, dim: int, bits: int, seed: int = 0) -> None:
+        super().__init__(dim, bits, seed, rotation="hadamard", scale="length")
 
 
-def _at_bits(kind: Callable[[int, int, int], Quantizer], bits: int, dim: int, seed: int) -> Quantizer:
+def _at_bits(kind: Maker, bits: int, dim: int, seed: int) -> Method:
     return kind(dim, bits, seed)
 
 
@@ -31,7 +41,7 @@ QUANTIZERS: dict[str, Maker] = {
     **{f"prod-{bits}": partial(_at_bits, TurboQuantProd, bits) for bits in range(1, 9)},
     **{f"trellis-{bits}": partial(_at_bits, TrellisQuantizer, bits) for bits in range(1, 9)},
     **{f"paper-{bits}.5": partial(_at_bits, OutlierSplit, bits) for bits in (2, 3)},
-    **{f"turbo{bits}": partial(_turbo, bits) for bits in (3, 4)},
+    **{f"turbo{bits}": partial(_at_bits, Turbo, bits) for bits in (3, 4)},
 }
 NAMES = "mse-B, prod-B or trellis-B with B from 1 to 8, paper-2.5, paper-3.5, turbo3 and turbo4"
 
@@ -41,8 +51,9 @@ class Recipe:
     """How a `TurboQuantCache` stores its tokens.
 
     Args:
-        keys: The keys' quantizer: a name such as `"mse-3"`, `"prod-4"`, `"paper-2.5"`, `"turbo4"` or
-            `"trellis-3"`, or a function from `(dim, seed)` to one of `tq`'s quantizers.
+        keys: The keys' method: a name such as `"mse-3"`, `"prod-4"`, `"paper-2.5"`, `"turbo4"` or
+            `"trellis-3"`, or a class or function that makes, from `(dim, seed)`, an object with `encode`
+            and `decode`.
         values: The same for values.
         sinks: How many of each sequence's first real tokens are read exactly.
         window: How many of the latest tokens, the query's own included, are read exactly.
@@ -51,6 +62,7 @@ class Recipe:
             the rotary position encoding.
         key_scale: Replaces the keys' stored scale by another of `TurboQuantMSE`'s four.
         value_scale: The same for values.
+        evict: A function that chooses which of the prompt's tokens each head keeps. By default all stay.
     """
 
     keys: str | Maker = "mse-4"
@@ -61,6 +73,7 @@ class Recipe:
     centre: bool = False
     key_scale: str | None = None
     value_scale: str | None = None
+    evict: Callable[..., Tensor] | None = None
 
     def __post_init__(self) -> None:
         for name, choice in (("keys", self.keys), ("values", self.values)):
@@ -71,6 +84,8 @@ class Recipe:
                 check_scale(scale)
                 if isinstance(choice, str) and choice.startswith("prod"):
                     raise ValueError(f"{choice} is unbiased only with its own scales, not with {scale!r}")
+        if self.evict is not None and not callable(self.evict):
+            raise ValueError(f"evict must be a function or None, not {self.evict!r}")
         if not isinstance(self.centre, bool):
             raise ValueError(f"centre must be True or False, not {self.centre!r}")
         for name, limit in (("sinks", 2**12), ("window", 2**31 - 1), ("seed", 2**32 - 1)):
@@ -105,25 +120,38 @@ def as_recipe(recipe: str | Recipe) -> Recipe:
     return Recipe(keys=recipe, values=recipe.replace("prod", "mse"))
 
 
-def quantizers(recipe: Recipe, layer: int, key_dim: int, value_dim: int) -> tuple[Quantizer, Quantizer]:
-    """One layer's quantizers for keys and for values."""
+def make_methods(
+    recipe: Recipe, layer: int, keys: Tensor, values: Tensor, rope: Rope | None = None
+) -> tuple[Method, Method]:
+    """One layer's methods, for keys and values shaped like these: (batch, heads, tokens, dim)."""
+
+    def make(choice: str | Maker, scale: str | None, x: Tensor, seed: int, rope: Rope | None) -> Method:
+        if isinstance(choice, str):
+            method = _shared(QUANTIZERS[choice], x.shape[3], seed, scale)
+        else:
+            facts = asked_for(choice, layer=layer, heads=x.shape[1], dtype=x.dtype, rope=rope)
+            method = _make(choice, x.shape[3], seed, scale, **facts)
+        method = OutliersFirst(method) if isinstance(method, OutlierSplit) else method
+        return Centred(method, rope) if recipe.centre else method
+
     seed = (int(recipe.seed) << 32) + 2 * layer
-    return _shared(recipe.keys, key_dim, seed), _shared(recipe.values, value_dim, seed + 1)
+    rope = rope if rope and 2 * len(rope.steps) <= keys.shape[3] else None
+    return (
+        make(recipe.keys, recipe.key_scale, keys, seed, rope),
+        make(recipe.values, recipe.value_scale, values, seed + 1, None),
+    )
 
 
-@lru_cache(maxsize=1024)
-def _shared(choice: str | Maker, dim: int, seed: int) -> Quantizer:
-    quantizer = (QUANTIZERS[choice] if isinstance(choice, str) else choice)(dim, seed)
-    if not isinstance(quantizer, Quantizer) or quantizer.dim != dim:
-        raise ValueError(
-            f"the recipe's function must return a tq quantizer of width {dim}, not {quantizer!r}"
-        )
-    return quantizer
+def _make(maker: Maker, dim: int, seed: int, scale: str | None, **facts: Any) -> Method:
+    # Passing the seed by name keeps it from being taken for another argument, such as a quantizer's bits.
+    parameter = inspect.signature(maker).parameters.get("seed")
+    by_name = parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY
+    method = maker(dim, seed=seed, **facts) if by_name else maker(dim, seed, **facts)
+    if not (hasattr(method, "encode") and hasattr(method, "decode")) or getattr(method, "dim", dim) != dim:
+        raise ValueError(f"a recipe needs an object of width {dim} with encode and decode, not {method!r}")
+    if scale is not None and not hasattr(method, "with_scale"):
+        raise ValueError(f"{type(method).__name__} has no stored scale for the recipe to set to {scale!r}")
+    return method if scale is None else method.with_scale(scale)
 
 
-@lru_cache(maxsize=1024)
-def with_scale(layout: Layout, scale: str | None) -> Layout:
-    """The same tables with another rule for the stored scale. Decoding does not depend on the rule."""
-    if scale is None:
-        return layout
-    return replace(layout, stages=tuple(replace(stage, scale=scale) for stage in layout.stages))
+_shared = lru_cache(maxsize=1024)(_make)  # The named quantizers are immutable, so all caches share them.

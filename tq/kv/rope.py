@@ -1,26 +1,65 @@
-"""Finding out how a model's rotary position encoding turns one layer's keys.
-
-Only centring asks. A wrong answer loses its gain but nothing else, since the cache adds back exactly what
-it subtracted. That is also what happens when a dynamic RoPE changes its frequencies in mid-text.
-"""
+"""The rotary position encoding (RoPE): applying it, undoing it, and finding a model's."""
 
 import math
 import sys
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tq.kernels.layout import Rope
+
+@dataclass(frozen=True)
+class Rope:
+    """At position t, RoPE rotates the i-th pair of channels by the angle 2π t steps[i] / 2^32.
+
+    A pair (a, b) becomes (a cos - b sin, b cos + a sin). Channels beyond the pairs stay as they are.
+    Whole numbers that wrap at 2^32 give every device the same angle, however long the context.
+    """
+
+    steps: tuple[int, ...]
+    interleaved: bool = False  # Pair i is then channels (2i, 2i + 1), and otherwise (i, i + pairs).
+
+    @property
+    def halves(self) -> tuple[slice, slice]:
+        """The channels that come first in their pair, and those that come second."""
+        pairs = len(self.steps)
+        if self.interleaved:
+            return slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+        return slice(0, pairs), slice(pairs, 2 * pairs)
+
+
+@lru_cache(maxsize=64)
+def _steps(rope: Rope, device: torch.device) -> Tensor:
+    return torch.tensor(rope.steps, dtype=torch.int64, device=device)
+
+
+def apply_rope(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
+    """Apply RoPE to float32 (..., tokens or 1, dim) at `positions`, (tokens,). Negative ones undo it."""
+    x = x.expand(*x.shape[:-2], len(positions), -1)
+    if rope is None:
+        return x
+    phases = (positions[:, None] * _steps(rope, x.device) + 2**31) % 2**32 - 2**31
+    angles = phases.float() * (2 * math.pi / 2**32)  # These lie between -π and π.
+    cos, sin, (a, b) = angles.cos(), angles.sin(), rope.halves
+    y = x.clone()
+    y[..., a], y[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., b] * cos + x[..., a] * sin
+    return y
 
 
 def find_rope(model: Any, layer: int) -> Rope | None:
-    """The layer's encoding, or `None` where it has none or the model does not keep it in the usual place."""
+    """The layer's encoding, or `None` where it has none or the model does not keep it in the usual place.
+
+    A wrong answer loses the gain from centring but nothing else, since the cache adds back exactly what it
+    subtracted. That is also what happens when a dynamic RoPE changes its frequencies in mid-text.
+    """
     config = model.config.get_text_config(decoder=True)
     rotary = getattr(model.get_decoder(), "rotary_emb", None)
-    uses_rope = getattr(config, "no_rope_layers", None)  # despite its name, 1 marks a layer with RoPE
+    uses_rope = getattr(config, "no_rope_layers", None)  # Despite the name, 1 marks a layer with RoPE.
     if rotary is None or (uses_rope and not uses_rope[layer]):
         return None
-    kinds = getattr(config, "layer_types", None)  # Gemma's sliding layers have frequencies of their own
+    kinds = getattr(config, "layer_types", None)  # Gemma's sliding layers have frequencies of their own.
     frequencies = getattr(rotary, f"{kinds[layer]}_inv_freq", None) if kinds else None
     if frequencies is None:
         frequencies = getattr(rotary, "inv_freq", None)

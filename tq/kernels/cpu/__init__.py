@@ -8,6 +8,6 @@ Bit widths and sizes are run-time values, so there is one compilation. It happen
 and is kept on disk.
 """
 
-from tq.kernels.cpu.launch import attend, encode, obstacle
+from tq.kernels.cpu.launch import attend, check_supported, encode
 
-__all__ = ["attend", "encode", "obstacle"]
+__all__ = ["attend", "encode", "check_supported"]

@@ -16,7 +16,7 @@ from tq.kernels.cpu.rounding import round_along_trellis, round_each
 from tq.kernels.cpu.shuffles import LANES
 from tq.kernels.cpu.tables import CODES, StageTables, stage_of
 from tq.kernels.cpu.vectors import Lanes, lane_numbers, largest, load, store, total, where, zeros
-from tq.kernels.layout import SCALES
+from tq.scales import SCALES
 
 TOKENS_A_TASK = 64
 SCRATCH_ROWS = 14

@@ -5,6 +5,7 @@ import sys
 import torch
 from torch import Tensor
 
+from tq.kernels.arguments import Codes, Context, Recent, Sinks
 from tq.kernels.cpu import threads
 from tq.kernels.cpu.attention import shared_words
 from tq.kernels.cpu.encoder import ENCODE_JOB, SCRATCH_ROWS, TOKENS_A_TASK, EncodeJob
@@ -19,7 +20,7 @@ from tq.kernels.cpu.tables import (
     prepare_rope,
     tap_places,
 )
-from tq.kernels.layout import Codes, History, Layout, Recent, Sinks
+from tq.layout import Layout
 
 ROWS_A_TASK = 32  # more queries than this would push the tile out of the fastest cache
 SHORTEST_PART = 256  # tokens. Each part rotates the query for itself
@@ -27,18 +28,19 @@ TASKS_A_THREAD = 6  # so that a thread that is held up delays little
 _NO_TOKENS, _NO_MASK = EXACT.pack(ExactTokens()), MASK.pack(Mask())
 
 
-def obstacle(keys: Layout, values: Layout, dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why these kernels cannot serve such a layer, or None if they can."""
+def check_supported(keys: Layout, values: Layout, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise NotImplementedError, with the reason, if these kernels cannot serve such a layer."""
     if device.type != "cpu" or sys.byteorder != "little":
-        return "its kernels need a little-endian CPU"
+        raise NotImplementedError("they need a little-endian CPU")
     if dtype not in FORMATS:
-        return f"its kernels read float32, bfloat16 and float16, not {dtype}"
+        raise NotImplementedError(f"they read float32, bfloat16 and float16, not {dtype}")
     for layout in (keys, values):
         if layout.scale_dtype not in (torch.float32, torch.bfloat16):
-            return f"its kernels store scales as float32 or bfloat16, not {layout.scale_dtype}"
+            raise NotImplementedError(f"they store scales as float32 or bfloat16, not {layout.scale_dtype}")
         if any(stage.taps and (stage.bits > 4 or not tap_places(stage.taps)) for stage in layout.stages):
-            return f"its kernels follow Ungerboeck's trellises of up to {STATES} states, at up to 4 bits"
-    return None
+            raise NotImplementedError(
+                f"they follow Ungerboeck's trellises of up to {STATES} states and 4 bits"
+            )
 
 
 def _address(x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> int:
@@ -83,7 +85,7 @@ def _codes(codes: Codes, batch: int, heads: int, start: int, stop: int) -> tuple
 
 
 def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
-    """As `tq.kernels.reference.encode`."""
+    """Write the codes of x, (batch, heads, tokens, dim) and from `position` on, at `row`."""
     batch, heads, tokens, dim = x.shape
     x = _readable(x, codes.layout.dim)
     record, pitch, _tables = _codes(codes, batch, heads, row, row + tokens)
@@ -115,14 +117,17 @@ def _exact(tokens: Sinks | Recent | None, batch: int, heads: int, key_dim: int, 
     if isinstance(tokens, Sinks):
         positions = _address(tokens.positions, (batch, rows), torch.int64)
         return EXACT.pack(ExactTokens(keys, values, FORMATS[dtype], rows, positions))
-    return EXACT.pack(ExactTokens(keys, values, FORMATS[dtype], rows, 0, *tokens[2:]))
+    return EXACT.pack(
+        ExactTokens(keys, values, FORMATS[dtype], rows, 0, tokens.start, tokens.start, tokens.window)
+    )
 
 
-def _mask(mask: Tensor | None, batch: int, queries: int) -> bytes:
+def _mask(mask: Tensor | None, batch: int, queries: int, tokens: int) -> bytes:
     if mask is None:
         return _NO_MASK
     shape, strides = mask.shape, mask.stride()
-    if shape[:3] not in ((1, 1, queries), (batch, 1, queries)) or mask.dtype != torch.bool or not mask.is_cpu:
+    fits = shape in ((1, 1, queries, tokens), (batch, 1, queries, tokens))
+    if not fits or mask.dtype != torch.bool or not mask.is_cpu:
         raise ValueError(
             f"expected a boolean mask for {batch} sequences of {queries} queries on the CPU, "
             f"not {mask.dtype} of shape {tuple(shape)} on {mask.device}"
@@ -130,15 +135,14 @@ def _mask(mask: Tensor | None, batch: int, queries: int) -> bytes:
     return MASK.pack(Mask(mask.data_ptr(), strides[0] if shape[0] > 1 else 0, strides[2], strides[3]))
 
 
-def attend(query: Tensor, history: History, mask: Tensor | None, scaling: float) -> Tensor:
-    """As `tq.kernels.reference.attend`."""
-    keys, values, length, origin, sinks, recent = history
+def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float) -> Tensor:
+    """As `tq.kv.attention.attend`."""
+    keys, values, length, origin, first, sinks, recent = context
     batch, query_heads, queries, key_dim = query.shape
     heads, value_dim = keys.indices.shape[1], values.layout.dim
     if query_heads % heads:
         raise ValueError(f"{query_heads} query heads cannot share {heads} key heads evenly")
     query = _readable(query, keys.layout.dim)
-    first = origin if mask is None else length - mask.shape[3]
     key_record, key_pitch, _key_tables = _codes(keys, batch, heads, first - origin, length - origin)
     value_record, value_pitch, _value_tables = _codes(values, batch, heads, first - origin, length - origin)
     output = query.new_empty((batch, queries, query_heads, value_dim), dtype=torch.float32)
@@ -159,7 +163,7 @@ def attend(query: Tensor, history: History, mask: Tensor | None, scaling: float)
         value_record,
         _exact(sinks, batch, heads, key_dim, value_dim),
         _exact(recent, batch, heads, key_dim, value_dim),
-        _mask(mask, batch, queries),
+        _mask(mask, batch, queries, length - first),
         query.data_ptr(),
         FORMATS[query.dtype],
         strides[0],

@@ -6,12 +6,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tq.kernels import viterbi
+from tq import viterbi
 from tq.kernels.cpu.floats import FORMATS
 from tq.kernels.cpu.memory import Bytes, Floats, Ints, Record, Shorts, inlined, view
 from tq.kernels.cpu.products import BLOCK, in_strips
 from tq.kernels.cpu.shuffles import LANES, TABLE, spread_pattern
-from tq.kernels.layout import SCALES, Layout, Rope, Stage
+from tq.kv.rope import Rope
+from tq.layout import Layout, Stage
+from tq.scales import SCALES
 
 MEMORY = 5  # the earlier branch bits that a trellis may use. With its own, 6 indices of 4 bits fit in a lane
 STATES = 1 << MEMORY

@@ -4,7 +4,7 @@ Start with `attention`, which launches `query`, `scan` and `combine` in turn. `e
 """
 
 from tq.kernels.cuda.attention import attend
-from tq.kernels.cuda.check import obstacle
+from tq.kernels.cuda.check import check_supported
 from tq.kernels.cuda.encoding import encode
 
-__all__ = ["attend", "encode", "obstacle"]
+__all__ = ["attend", "encode", "check_supported"]

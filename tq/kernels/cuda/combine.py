@@ -4,12 +4,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from tq.kernels.arguments import Context
 from tq.kernels.cuda.floats import LOWEST, TINY, narrow, widen
 from tq.kernels.cuda.launch import kernel, optional
 from tq.kernels.cuda.plan import plan
 from tq.kernels.cuda.scan import MAX_SPLITS, Partials
 from tq.kernels.cuda.visibility import View, hide
-from tq.kernels.layout import History
 
 
 @kernel("query", "mask")
@@ -117,9 +117,9 @@ def combine_kernel(
     tl.store(output + channel, narrow(total / tl.maximum(mass, TINY), output.dtype.element_ty), real)
 
 
-def combine(query: Tensor, history: History, view: View, partials: Partials, scaling: float) -> Tensor:
+def combine(query: Tensor, context: Context, view: View, partials: Partials, scaling: float) -> Tensor:
     """-> (batch, queries, query heads, value dim), in the query's dtype."""
-    keys, values, _, _, sinks, recent = history
+    keys, values, sinks, recent = context.keys, context.values, context.sinks, context.recent
     key_shape, (value_shape, matrix, *_) = plan(keys.layout).shape, plan(values.layout)
     batch, query_heads, queries, _ = query.shape
     exact = (*(sinks or (None, None))[:2], *(recent or (None, None))[:2])
@@ -135,7 +135,7 @@ def combine(query: Tensor, history: History, view: View, partials: Partials, sca
         *view,
         *query.stride(),
         partials.peaks.shape[1],
-        recent.origin if recent else 0,
+        recent.start if recent else 0,
         recent.keys.shape[2] if recent else 0,
         int(values.order is not None),
         int(values.mean is not None),

@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tq.kernels.arguments import Codes
 from tq.kernels.cuda.floats import TINY, dot, largest, narrow, widen
 from tq.kernels.cuda.launch import kernel, optional
 from tq.kernels.cuda.plan import plan
 from tq.kernels.cuda.rounding import along_trellis, nearest
 from tq.kernels.cuda.turning import cos_sin, turn_table
-from tq.kernels.layout import Codes
 
 
 @triton.jit
@@ -133,7 +133,7 @@ def encode_kernel(
 
 
 def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
-    """See `tq.kernels.reference.encode`."""
+    """Write the codes of x, (batch, heads, tokens, dim) and from `position` on, at `row`."""
     shape, matrix, levels, _ = plan(codes.layout)
     batch, heads, tokens, _ = x.shape
     count, capacity = batch * heads * tokens, codes.indices.shape[2]

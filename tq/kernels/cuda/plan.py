@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tq.kernels import viterbi
+from tq import viterbi
 from tq.kernels.cuda.byte_tables import byte_table
-from tq.kernels.layout import Layout
+from tq.layout import Layout
 
 
 @dataclass(frozen=True)

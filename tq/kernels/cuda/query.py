@@ -4,11 +4,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from tq.kernels.arguments import Codes
 from tq.kernels.cuda.floats import widen
 from tq.kernels.cuda.launch import kernel, optional
 from tq.kernels.cuda.plan import plan
 from tq.kernels.cuda.turning import turn_table
-from tq.kernels.layout import Codes
 
 
 @kernel("query")

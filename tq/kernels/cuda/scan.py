@@ -11,13 +11,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from tq.kernels.arguments import Context
 from tq.kernels.cuda.floats import LOWEST, dot, largest, widen
 from tq.kernels.cuda.launch import card, kernel
 from tq.kernels.cuda.plan import padded, plan
 from tq.kernels.cuda.turning import cos_sin, turn_table
 from tq.kernels.cuda.unpack import fetch, look_up
 from tq.kernels.cuda.visibility import HIDDEN, View, hide
-from tq.kernels.layout import History
 
 MAX_SPLITS = 128
 PROGRAMS_A_PROCESSOR = 8  # enough that some compute while others wait for memory
@@ -149,9 +149,9 @@ class Partials(NamedTuple):
     totals: Tensor  # (rows, splits, width): the same sum over the values, in their rotated space
 
 
-def scan(rotated: Tensor, history: History, view: View, dtype: torch.dtype) -> Partials:
+def scan(rotated: Tensor, context: Context, view: View, dtype: torch.dtype) -> Partials:
     """Summarise the coded tokens for the `rotated` queries of a model in `dtype`."""
-    keys, values = history[:2]
+    keys, values = context[:2]
     key_plan, value_plan, gpu = plan(keys.layout), plan(values.layout), card(rotated.device)
     half = dtype != torch.float32  # a 16-bit model's products are in float16
     members, heads = view.group * view.queries, len(keys.indices) * view.heads
@@ -180,7 +180,7 @@ def scan(rotated: Tensor, history: History, view: View, dtype: torch.dtype) -> P
         turn_table(keys.rope, key_plan.shape.padded_dim, rotated.device),
         *partials,
         *view,
-        history.origin,
+        context.origin,
         keys.indices.shape[2],
         tiles_a_split * tile,
         KEYS=key_plan.shape,

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tq.kernels.layout import Rope
+from tq.kv.rope import Rope
 
 RADIANS = tl.constexpr(2 * math.pi / 2**32)
 

@@ -1,4 +1,4 @@
-"""Which positions a query sees, and which of them it reads exactly: `History`'s rules, as integers."""
+"""Which positions a query sees, and which of them it reads exactly: `Context`'s rules, as integers."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tq.kernels.arguments import Context
 from tq.kernels.cuda.launch import optional
-from tq.kernels.layout import History
 
 HIDDEN = tl.constexpr(-float("inf"))
 
@@ -31,8 +31,8 @@ class View(NamedTuple):
     queries: int
 
 
-def view_of(query: Tensor, history: History, mask: Tensor | None) -> View:
-    keys, _, length, origin, sinks, recent = history
+def view_of(query: Tensor, context: Context, mask: Tensor | None) -> View:
+    keys, _, length, origin, first, sinks, recent = context
     batch, query_heads, queries, _ = query.shape
     heads = keys.indices.shape[1]
     if mask is not None:
@@ -47,7 +47,7 @@ def view_of(query: Tensor, history: History, mask: Tensor | None) -> View:
         mask_batch_stride=0 if mask is None else mask.stride(0),
         mask_query_stride=0 if mask is None else mask.stride(2),
         sink_count=sinks.positions.shape[1] if sinks else 0,
-        first=origin if mask is None else length - mask.shape[-1],
+        first=first,
         length=length,
         recent_start=recent.start if recent else length,
         window=recent.window if recent else 0,

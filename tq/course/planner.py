@@ -7,6 +7,7 @@ and no memory, and given one token. What its cache then holds says what every la
 from bisect import bisect_right
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,8 +17,8 @@ from transformers import AutoModelForCausalLM, Cache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionCacheLayerMixin
 from transformers.utils import logging
 
-from tq.kv.recipe import Recipe, as_recipe, quantizers
-from tq.outliers import OutlierSplit
+from tq.kv.method import encode, fit, schedule
+from tq.kv.recipe import Recipe, as_recipe, make_methods
 
 Storage = str | Recipe | torch.dtype
 LIMIT = 2**40  # tokens
@@ -98,15 +99,32 @@ class Planner:
         if not layer.packable:
             return kept * numbers * self.dtype.itemsize
         if spare and layer.sliding_window:
-            kept += 1 + max(32, (kept + 1) // 9)  # the slack at which `tq.kv.history.fit` shrinks a buffer
+            kept += 1 + max(32, (kept + 1) // 9)  # the slack at which `Store.resize` shrinks a buffer
         elif spare:
             kept += max(16, kept // 16)
         exact = storage.sinks + min(tokens, storage.window, layer.sliding_window or tokens)
         total = exact * numbers * self.dtype.itemsize + 8 * storage.sinks  # and the sinks' positions
-        for quantizer in quantizers(storage, 0, *layer.widths):
-            statistics = 4 * storage.centre + 2 * isinstance(quantizer, OutlierSplit)  # bytes a channel
-            total += layer.heads * (kept * quantizer.bytes_per_vector + statistics * quantizer.dim)
-        return total
+        row, statistics = _method_bytes(storage, layer, self.dtype)
+        return total + kept * row + statistics
+
+
+@lru_cache(maxsize=256)
+def _method_bytes(recipe: Recipe, layer: AttentionLayer, dtype: torch.dtype) -> tuple[int, int]:
+    """The bytes of one token's codes and of a sequence's statistics, found by encoding two tokens."""
+    generator, positions = torch.Generator().manual_seed(0), torch.arange(2)
+    keys, values = (
+        torch.randn(1, layer.heads, 2, width, generator=generator).to(dtype) for width in layer.widths
+    )
+    row = held = 0
+    for method, x in zip(make_methods(recipe, 0, keys, values), (keys, values), strict=True):
+        if recipe.evict or schedule(method) != (1, 0):
+            raise NotImplementedError(
+                "the planner cannot count a recipe that drops tokens or codes them late"
+            )
+        statistics = fit(method, x, positions)
+        row += encode(method, x.float(), positions, statistics)[:, :, 0].nbytes
+        held += sum(statistic.nbytes for statistic in statistics.values())
+    return row, held
 
 
 def _cache_of_one_token(config: PreTrainedConfig, dtype: torch.dtype) -> Cache:

@@ -1,0 +1,57 @@
+"""The one place where the core asks `tq.kernels` for a faster way. It carries on without one."""
+
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+COMPILERS = {"cpu": "numba", "cuda": "triton"}  # The package that each kind of device's kernels need.
+
+
+class Backend:
+    """A user's choice of kernels.
+
+    A kernel declines work by raising NotImplementedError. Under `"auto"` the caller then gets None and
+    takes the general path, with a warning the first time. If the kernels were asked for by name, it is
+    an error.
+    """
+
+    def __init__(self, requested: str, device: torch.device) -> None:
+        if requested not in ("auto", "torch", *COMPILERS.values()):
+            raise ValueError(f"backend must be 'auto', 'torch', 'numba' or 'triton', not {requested!r}")
+        compiler = COMPILERS.get(device.type)
+        if requested in COMPILERS.values():
+            if requested != compiler:
+                raise ValueError(f"the {requested} backend does not run on {device.type}: use backend='auto'")
+            if not find_spec(requested):
+                raise ImportError(f"the {requested} backend needs the {requested} package, which is missing")
+        self.requested, self.warned = requested, False
+        self.expected = compiler if requested != "torch" and compiler and find_spec(compiler) else "torch"
+
+    def find(self, name: str, *arguments: Any) -> Any:
+        """What the function of this name in `tq.kernels.dispatch` returns, or None."""
+        if self.requested == "torch":
+            return None
+        try:
+            dispatch = import_module("tq.kernels.dispatch")
+        except ImportError as error:
+            return self._decline(f"they cannot be imported ({error})")
+        return self.attempt(getattr(dispatch, name), *arguments)
+
+    def attempt(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
+        """What the kernel returns, or None if it declines."""
+        try:
+            return kernel(*arguments)
+        except NotImplementedError as error:
+            return self._decline(str(error))
+
+    def _decline(self, reason: str) -> Any:
+        if self.requested != "auto":
+            raise ValueError(f"the {self.requested} backend cannot serve this cache: {reason}")
+        if not self.warned:
+            self.warned = True
+            message = f"tq is using plain PyTorch in place of its faster kernels, because {reason}. "
+            warnings.warn(message + "Pass backend='torch' to silence this.", RuntimeWarning, stacklevel=1)

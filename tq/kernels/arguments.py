@@ -1,0 +1,55 @@
+"""What a kernel is given: the tensors of one layer, named for one call. `dispatch` fills these in."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tq.kv.rope import Rope
+from tq.layout import Layout
+
+
+class Codes(NamedTuple):
+    """One layer's keys or values. Indices and scales lie apart, so that both are aligned and contiguous.
+
+    The code of the vector x at position t stands for (x - apply_rope(mean, rope, t))[order].
+    """
+
+    layout: Layout  # Its tables are on the same device as the tensors.
+    indices: Tensor  # (batch, heads, capacity, index_bytes) uint8
+    scales: Tensor  # (batch, heads, capacity, stages)
+    order: Tensor | None = None  # (batch, heads, dim) int16: the channels, outliers first.
+    mean: Tensor | None = None  # (batch, heads, dim) float32
+    rope: Rope | None = None  # Values have none.
+
+
+class Sinks(NamedTuple):
+    """Exact copies of each sequence's first real tokens, in the model's dtype."""
+
+    keys: Tensor  # (batch, heads, sinks, dim), contiguous
+    values: Tensor
+    positions: Tensor  # (batch, sinks) int64. A place that is not yet filled holds -1.
+
+
+class Recent(NamedTuple):
+    """Exact copies of the tokens from position `start` on, in the model's dtype."""
+
+    keys: Tensor  # (batch, heads, length - start, dim), contiguous
+    values: Tensor
+    start: int
+    window: int
+
+
+class Context(NamedTuple):
+    """The tokens that attention reads, of which the queries are the last.
+
+    The query at position t reads exactly the positions from max(recent.start, t - recent.window + 1) on.
+    Before those it reads the sinks exactly and every other token from its code.
+    """
+
+    keys: Codes
+    values: Codes
+    length: int  # The tokens so far. Their positions count from 0, padding included.
+    origin: int = 0  # The position in row 0 of the codes.
+    first: int = 0  # The oldest position that a query may see. A mask's column 0 stands for it.
+    sinks: Sinks | None = None
+    recent: Recent | None = None

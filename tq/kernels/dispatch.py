@@ -1,0 +1,131 @@
+"""Recognising work that a kernel can do, and handing it the tensors.
+
+The core calls these functions through `tq.backends`. Each declines by raising NotImplementedError, with a
+reason that completes the sentence "tq is using plain PyTorch because ...".
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tq.backends import COMPILERS
+from tq.base import Quantizer
+from tq.kernels.arguments import Codes, Context, Recent, Sinks
+from tq.kv.centring import Centred
+from tq.kv.history import History
+from tq.kv.method import Method, schedule
+from tq.kv.outliers import OutliersFirst
+from tq.kv.scoring import Scoring
+from tq.kv.store import Store
+from tq.layout import Layout
+
+
+@dataclass(frozen=True)
+class LayerKernels:
+    """One layer's faster `Store._encode` and `tq.kv.attention.attend`. It holds no tokens."""
+
+    name: str
+    layouts: tuple[Layout, Layout]  # Those of the keys and of the values.
+    encode_kernel: Callable[[Tensor, Codes, int, int], None]
+    attend_kernel: Callable[[Tensor, Context, Tensor | None, float], Tensor | None]
+
+    def encode(self, x: Tensor, store: Store) -> bool:
+        """Write the codes of x, (batch, heads, tokens, dim), after those that the store has."""
+        self.encode_kernel(x, codes_of(store), store.coded - store.origin, store.coded)
+        return True
+
+    def attend(self, query: Tensor, history: History, first: int, scoring: Scoring) -> Tensor | None:
+        """The attention output, or None where the general path is the faster one."""
+        if not scoring.is_plain:
+            raise NotImplementedError("they have no soft cap, sink logits, bias or mask for each head")
+        mask = scoring.mask
+        if mask is not None and mask.shape[3] > history.length - first:  # Eviction has dropped the rest.
+            mask = mask[..., first - history.length :]
+        return self.attend_kernel(query, context_of(history, first), mask, scoring.scaling)
+
+
+def codes_of(store: Store) -> Codes:
+    assert store.layout is not None
+    order, mean = store.statistics.get("order"), store.statistics.get("prompt_mean")
+    return Codes(
+        store.layout, store.codes[0], store.codes[1], order, mean, getattr(store.method, "rope", None)
+    )
+
+
+def context_of(history: History, first: int) -> Context:
+    keys, values, sinks, recent = history.keys, history.values, None, None
+    if history.sink_positions.shape[1]:
+        sinks = Sinks(keys.sinks, values.sinks, history.sink_positions)
+    if keys.window:
+        exact = keys.recent.contiguous(), values.recent.contiguous()
+        if exact[0].dtype != exact[1].dtype:  # Under autocast, the new tokens may not yet have been cast.
+            exact = exact[0].to(keys.sinks.dtype), exact[1].to(keys.sinks.dtype)
+        recent = Recent(*exact, keys.recent_start, keys.window)
+    return Context(codes_of(keys), codes_of(values), history.length, keys.origin, first, sinks, recent)
+
+
+def layer_kernels(keys: Method, values: Method, dtype: torch.dtype, device: torch.device) -> LayerKernels:
+    """The kernels for a layer with these two methods."""
+    quantizers = _inner_quantizer(keys), _inner_quantizer(values)
+    kernels = _load(device.type)
+    layouts = quantizers[0].to(device).layout, quantizers[1].to(device).layout
+    found = LayerKernels(COMPILERS[device.type], layouts, kernels.encode, kernels.attend)
+    kernels.check_supported(*layouts, dtype, device)
+    return found
+
+
+def encoder(quantizer: Quantizer, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A faster `quantizer.encode_unchecked`, for a float32 matrix of vectors on this device."""
+    kernels = layer_kernels(quantizer, quantizer, torch.float32, device)
+    layout = kernels.layouts[0]
+
+    def encode(x: Tensor) -> Tensor:
+        indices = x.new_empty(1, 1, len(x), layout.index_bytes, dtype=torch.uint8)
+        scales = x.new_empty(1, 1, len(x), len(layout.stages), dtype=layout.scale_dtype)
+        kernels.encode_kernel(x[None, None], Codes(layout, indices, scales), 0, 0)
+        return layout.join(indices[0, 0], scales[0, 0])
+
+    return encode
+
+
+def scorer(quantizer: Quantizer, queries: Tensor) -> Callable[[Tensor], Tensor]:
+    """A faster `quantizer.scorer(queries)`, for a few queries on a CPU."""
+    layout = layer_kernels(quantizer, quantizer, torch.float32, queries.device).layouts[0]
+    return partial(_load("scan").scores, quantizer.rotate(queries.detach()), layout=layout)
+
+
+def _inner_quantizer(method: Method) -> Quantizer:
+    """The kernels know a quantizer that does what its layout says, alone or inside these two wrappers."""
+    inner = method.inner if type(method) is Centred else method
+    inner = inner.inner if type(inner) is OutliersFirst else inner
+    if (
+        not isinstance(inner, Quantizer)
+        or inner.overrides()
+        or hasattr(inner, "fit")
+        or schedule(inner) != (1, 0)
+    ):
+        raise NotImplementedError(f"they do not know the method {type(inner).__name__}")
+    return inner
+
+
+def _load(name: str) -> Any:
+    if name not in (*COMPILERS, "scan"):
+        raise NotImplementedError(f"there are none for the device {name!r}")
+    module = _import(name)
+    if isinstance(module, str):
+        raise NotImplementedError(module)
+    return module
+
+
+@cache
+def _import(name: str) -> Any:
+    """The module, or the reason that it failed. Importing compiles, so a failure is not tried again."""
+    try:
+        return import_module(f"tq.kernels.{name}")
+    except Exception as error:  # Numba, LLVM, Triton and their files on disk share no narrower class.
+        return f"they failed to import or compile ({type(error).__name__}: {error})"

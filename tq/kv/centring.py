@@ -1,0 +1,44 @@
+"""Centring: store each vector less its head's mean, which leaves a shorter vector and a smaller error.
+
+Before RoPE a head's keys lie near one fixed vector. After it, that vector spins with the position, so an
+ordinary mean of cached keys misses most of it. Undoing RoPE first recovers it.
+"""
+
+import torch
+from torch import Tensor
+
+from tq.kv.method import Method, Statistics, decode, encode, fit, schedule
+from tq.kv.rope import Rope, apply_rope
+from tq.numerics import blocks
+
+
+class Centred:
+    """A method that gives `inner` the vectors less their mean. Values have no `rope`."""
+
+    def __init__(self, inner: Method, rope: Rope | None = None) -> None:
+        self.inner, self.rope = inner, rope
+        self.group, self.residual = schedule(inner)
+
+    def mean_at(self, prompt_mean: Tensor, positions: Tensor) -> Tensor:
+        """(batch, heads, dim) -> the mean as RoPE shows it at each position, (batch, heads, tokens, dim)."""
+        return apply_rope(prompt_mean[:, :, None], self.rope, positions)
+
+    def fit(self, x: Tensor, positions: Tensor) -> Statistics:
+        # The first token is an attention sink, unlike all the others, so it is left out of the mean.
+        tokens, size = x.shape[2], x[:, :, 0].numel()
+        total = x.new_zeros(x[:, :, 0].shape, dtype=torch.float32)
+        for block in blocks(1, tokens, size, x.device):
+            total += apply_rope(x[:, :, block].float(), self.rope, -positions[block]).sum(2)
+        mean = total / max(tokens - 1, 1)
+        if not hasattr(self.inner, "fit"):
+            return {"prompt_mean": mean}
+        centred = torch.empty_like(x)
+        for block in blocks(0, tokens, size, x.device):
+            centred[:, :, block] = x[:, :, block] - self.mean_at(mean, positions[block])
+        return dict(prompt_mean=mean, **fit(self.inner, centred, positions))
+
+    def encode(self, x: Tensor, positions: Tensor, prompt_mean: Tensor, **others: Tensor) -> Tensor:
+        return encode(self.inner, x - self.mean_at(prompt_mean, positions), positions, others)
+
+    def decode(self, codes: Tensor, positions: Tensor, prompt_mean: Tensor, **others: Tensor) -> Tensor:
+        return decode(self.inner, codes, positions, others) + self.mean_at(prompt_mean, positions)

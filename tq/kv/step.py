@@ -1,0 +1,111 @@
+"""One layer's part in one forward pass: store the new tokens, answer their queries, or undo it all."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from tq.kv.interface import Handle, exact_attention
+from tq.kv.layer import PackedLayer
+from tq.kv.scoring import Scoring
+from tq.numerics import check_finite
+
+if TYPE_CHECKING:
+    from tq.kv.cache import TurboQuantCache
+
+
+class Step(Handle):
+    """It lives from the cache's `update` until the model has no more queries for these tokens."""
+
+    def __init__(self, cache: "TurboQuantCache", layer: PackedLayer, keys: Tensor, values: Tensor) -> None:
+        self.cache, self.layer, self.new_keys, self.new_values = cache, layer, keys, values
+        self.past, count = layer.get_seq_length(), keys.shape[-2]  # With no past, this is the prompt.
+        self.visible = layer.get_mask_sizes(count)[0]
+        self.history: Any = None  # What these tokens' queries read, once the tokens are stored.
+        self.prepared: dict[str, Any] | None = None  # The layer's attributes, if storing waits for queries.
+
+        # A prompt or a turn may fail in any layer, so the earlier layers' snapshots are kept until the last.
+        # A decode step's are not, since they would keep every old buffer alive in a step that moves them.
+        # Nor are those of a hybrid model's later turns, since its recurrent layers cannot be put back.
+        self.snapshots, earlier, cache.snapshots = [(layer, vars(layer).copy())], cache.snapshots, []
+        if not self.past or (count > 1 and not cache.is_hybrid):
+            self.snapshots += [(other, state) for other, state in earlier if other.index < layer.index]
+            if layer is not cache.packed[-1]:
+                cache.snapshots = self.snapshots
+
+    def undo(self) -> None:
+        for layer, attributes in self.snapshots:
+            vars(layer).update(attributes)
+        self.cache.snapshots, self.cache.waiting = [], None
+        if not any(layer.is_initialized for layer in self.cache.packed):
+            self.cache.reset()  # A failed prompt has also passed through the recurrent layers.
+
+    def begin(self) -> None:
+        """Check the tokens. Store them too, unless that depends on the padding or on the queries."""
+        keys, values, layer = self.new_keys, self.new_values, self.layer
+        if keys.ndim != 4 or values.ndim != 4 or keys.shape[:3] != values.shape[:3] or not keys.numel():
+            raise ValueError(
+                "keys and values must both be (batch, heads, tokens, dim) and not empty, not "
+                f"{tuple(keys.shape)} and {tuple(values.shape)}"
+            )
+        if keys.shape[2] > 1 or not self.past:  # A decode step is not checked, since that waits for a GPU.
+            check_finite(keys, f"the keys of layer {layer.index}")
+            check_finite(values, f"the values of layer {layer.index}")
+        if layer.prepare(keys, values):
+            self.prepared, self.cache.waiting = vars(layer).copy(), self
+        else:
+            self.store()
+
+    def store(self, query: Tensor | None = None, scoring: Scoring | None = None) -> None:
+        """Store the tokens, unless that is done. With no queries it assumes that there is no padding."""
+        if self.prepared is not None and query is not None:
+            # If the model has looked at the cache meanwhile, the tokens were stored without their mask.
+            vars(self.layer).update(self.prepared)
+            self.history = self.prepared = None
+        if self.history is None:
+            self.cache.waiting = None
+            self.history = self.layer.store(self.new_keys.detach(), self.new_values.detach(), query, scoring)
+
+    def attend(self, query: Tensor, scoring: Scoring, position_ids: Tensor | None = None) -> Tensor:
+        count, mask = query.shape[2], scoring.mask
+        if mask is not None and (
+            len(mask) not in (1, len(query)) or mask.shape[2] != count or not count <= mask.shape[3]
+        ):
+            raise ValueError(f"a mask of shape {tuple(mask.shape)} does not fit {count} queries")
+        if (
+            self.past
+            and position_ids is not None
+            and (count > 1 or (query.is_cpu and self.layer is self.cache.packed[0]))
+        ):
+            self._check_continues(position_ids, scoring)
+        if self.prepared is not None:
+            self.store(query.detach(), scoring)
+        if not self.past:
+            return exact_attention(query, self.new_keys, self.new_values, scoring)
+        return self.layer.attend(query, self.history, scoring)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """A layer that shares another's keys and values asks for them on its own device."""
+        if self.new_keys.new_empty(0).to(*args, **kwargs).device != self.new_keys.device:
+            self.undo()
+            raise NotImplementedError("layers that share keys and values must be on the same device")
+        return self
+
+    def _check_continues(self, position_ids: Tensor, scoring: Scoring) -> None:
+        """Refuse a text that has started again: the token at position p has at most p tokens before it."""
+        count = self.new_keys.shape[2]
+        if position_ids.ndim != 2 or position_ids.shape[1] != count or position_ids.is_meta:
+            return
+        if scoring.mask is None:
+            restarts = position_ids < self.visible - count
+        else:
+            restarts = position_ids < torch.count_nonzero(scoring.mask[:, 0, :, :-count], dim=-1)
+            real = scoring.real_tokens()
+            if real is not None and real.any():  # Padding has arbitrary positions.
+                restarts &= real
+        if restarts.any():
+            raise ValueError(
+                f"the cache holds {self.past} tokens, but the new tokens' positions do not follow them. For "
+                "another prompt, make a new cache or call reset(). If the model's config turns use_cache "
+                "off, pass use_cache=True to generate, which otherwise sends the whole text at every step"
+            )

@@ -1,0 +1,170 @@
+"""One layer's keys, or its values: codes for the tokens, and exact copies of a few.
+
+Positions count tokens from 0, padding included. For a cache of `length` tokens:
+
+    codes       origin .......................... coded
+    recent                       recent_start ................ length
+
+Most methods code a token as it arrives, so that `coded` is `length` and `recent` is the recipe's window.
+With a `group` or a `residual`, `recent` also holds the tokens that are waiting to be coded.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tq.kv.method import Method, Statistics, decode, encode, schedule
+from tq.layout import Layout
+from tq.numerics import blocks, full_precision
+
+
+class Block(NamedTuple):
+    """Some consecutive keys or values, as some queries read them."""
+
+    vectors: Tensor  # (batch, heads, tokens, dim) float32
+    # A recent token is exact for the queries just after it, and comes from its code for later ones.
+    errors: Tensor | None = None  # (batch, heads, n, dim): exact less `vectors`, for the last n tokens.
+    is_exact: Tensor | None = None  # (queries, n): whether the query adds that error back.
+
+
+@dataclass
+class Store:
+    """Changing a `copy` never disturbs what the original can read, so keeping the original is an undo."""
+
+    method: Method
+    statistics: Statistics
+    window: int
+    sinks: Tensor  # (batch, heads, sinks, dim). The history knows their positions.
+    recent: Tensor  # (batch, heads, length - recent_start, dim)
+    recent_start: int
+    origin: int
+    coded: int
+    # The rows of bytes, (batch, heads, capacity, bytes), with room to grow. Kernels want a row's indices and
+    # its scales in separate tensors, so that both are aligned. Then there are two, split by `layout`.
+    codes: tuple[Tensor, ...] = ()
+    layout: Layout | None = None
+
+    def __post_init__(self) -> None:
+        self.group, self.residual = schedule(self.method)
+        self.waits = self.group > 1 or self.residual > 0
+
+    def copy(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__ = self.__dict__.copy()
+        return twin
+
+    def due(self, length: Any) -> Any:
+        """The position up to which tokens are coded once `length` have arrived. It may be a tensor."""
+        ready = length - self.residual
+        return ready - (ready - self.origin) % self.group
+
+    def append(self, x: Tensor, position: int, keep_from: int, kernel: Any = None) -> None:
+        """Add tokens at `position`. Codes before `keep_from` may go. A `kernel` is tried before `encode`."""
+        length = position + x.shape[2]
+        if self.window or self.waits:
+            # The first new query needs the most copies: the rest of its window, and all that still wait.
+            start = max(self.recent_start, min(position + 1 - self.window, self.coded))
+            old = self.recent[:, :, start - self.recent_start :]
+            is_prompt = x.shape[2] > 1 and not old.shape[2]  # It is not copied whole, since `trim` follows.
+            self.recent, self.recent_start = x if is_prompt else torch.cat((old, x), dim=2), start
+        else:
+            self.recent_start = length
+        if (due := self.due(length)) <= self.coded:
+            return
+        if self.waits:
+            x = self.recent[:, :, self.coded - self.recent_start : due - self.recent_start]
+        self.resize(keep_from, due)
+        if not (kernel and kernel(x, self)):
+            self._encode(x, keep_from)
+        self.coded = due
+
+    def _encode(self, x: Tensor, keep_from: int) -> None:
+        """Write the codes of x, whose first token is at `coded`."""
+        start, stop = self.coded, self.coded + x.shape[2]
+        for block in blocks(start, stop, x[:, :, 0].numel(), x.device, self.group):
+            vectors = x[:, :, block.start - start : block.stop - start]
+            vectors = vectors.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            positions = torch.arange(block.start, block.stop, device=x.device)
+            with full_precision(x.device):
+                rows = encode(self.method, vectors, positions, self.statistics)
+            if not self.codes:  # Only now do we know how many bytes the method needs.
+                self.codes = (rows[:, :, :0],)
+                self.resize(keep_from, stop)
+            for buffer, part in zip(
+                self.codes, self.layout.split(rows) if self.layout else [rows], strict=True
+            ):
+                if part.shape[1::2] != buffer.shape[1::2]:
+                    raise ValueError(f"{type(self.method).__name__}.encode changed the size of its rows")
+                buffer[:, :, block.start - self.origin : block.stop - self.origin] = part
+
+    def resize(self, keep_from: int, stop: int) -> None:
+        """Make the buffers suit the positions from `keep_from` to `stop`.
+
+        They move only when full or more than a ninth empty, and then get a sixteenth to spare. So on average
+        a new token costs 16 rows of copying, however long the history is.
+        """
+        if not self.codes:
+            return
+        origin = self.origin + max(min(keep_from, self.coded) - self.origin, 0) // self.group * self.group
+        needed, capacity = stop - origin, self.codes[0].shape[2]
+        if stop - self.origin <= capacity <= needed + max(32, needed // 9):
+            return
+        kept = [old[:, :, origin - self.origin : self.coded - self.origin] for old in self.codes]
+        extra = needed + max(16, needed // 16) - kept[0].shape[2]
+        # A buffer made under inference mode could not be written outside it, where `generate` runs.
+        with torch.inference_mode(False):
+            self.codes, self.origin = tuple(pad(x, (0, 0, 0, extra)).contiguous() for x in kept), origin
+
+    def trim(self, length: int) -> None:
+        """Keep exact copies only of the window, and of the tokens that still wait to be coded."""
+        start = max(self.recent_start, min(length - self.window, self.coded))
+        kept = self.recent[:, :, start - self.recent_start : length - self.recent_start]
+        self.recent = kept.to(self.sinks.dtype, copy=True, memory_format=torch.contiguous_format)
+        self.recent_start = start
+
+    def crop(self, length: int) -> None:
+        """Forget the positions from `length` on. Codes stand in for exact copies that are already lost."""
+        coded, lost = max(self.due(length), self.origin), min(self.recent_start, length)
+        if coded < lost:  # These tokens must wait again, since their group or their residual is incomplete.
+            self.recent = torch.cat((self.decoded(coded, lost).to(self.recent.dtype), self.recent), dim=2)
+        self.recent_start, self.coded = min(coded, lost), coded
+        self.trim(length)
+
+    def decoded(self, start: int, stop: int) -> Tensor:
+        """The vectors at these positions from their codes, (batch, heads, stop - start, dim) float32."""
+        first, last = start - (start - self.origin) % self.group, stop + (self.origin - stop) % self.group
+        parts = [buffer[:, :, first - self.origin : last - self.origin] for buffer in self.codes]
+        rows = (
+            self.layout.join(*parts) if self.layout else parts[0].clone(memory_format=torch.contiguous_format)
+        )
+        with full_precision(rows.device):
+            x = decode(self.method, rows, torch.arange(first, last, device=rows.device), self.statistics)
+        if x.shape != (expected := (*self.sinks.shape[:2], last - first, self.sinks.shape[3])):
+            raise TypeError(
+                f"{type(self.method).__name__}.decode must return {expected}, not {tuple(x.shape)}"
+            )
+        return x[:, :, start - first : stop - first]
+
+    def read(self, start: int, stop: int, now: Tensor, sink_positions: Tensor) -> Block:
+        """The tokens from `start` to `stop`, for queries at the positions `now`, (queries, 1)."""
+        coded = min(max(self.coded, start), stop)
+        x = self.decoded(start, coded) if coded > start else self.sinks[:, :, :0].float()
+        if coded < stop:
+            x = torch.cat((x, self.recent[:, :, coded - self.recent_start : stop - self.recent_start]), dim=2)
+        if self.sinks.shape[2]:
+            # Sinks that lie outside this block are written to an extra row, which is then dropped.
+            inside = (sink_positions >= start) & (sink_positions < stop)
+            rows = torch.where(inside, sink_positions - start, stop - start)[:, None, :, None]
+            x = pad(x, (0, 0, 0, 1)).scatter_(2, rows.expand_as(self.sinks), self.sinks.float())[:, :, :-1]
+        first = max(start, self.recent_start)
+        if first >= coded:
+            return Block(x)
+        exact = self.recent[:, :, first - self.recent_start : stop - self.recent_start]
+        positions = torch.arange(first, stop, device=x.device)
+        is_exact = positions > now - self.window
+        if self.waits:
+            is_exact |= positions >= self.due(now)
+        return Block(x, exact.float() - x[:, :, first - start :], is_exact)

@@ -1,0 +1,33 @@
+"""The one number that is stored beside a vector's indices, and the four ways to choose it."""
+
+import torch
+from torch import Tensor
+
+SCALES = ("norm", "unbiased", "least-squares", "length")
+TINY = torch.finfo(torch.float32).tiny
+
+
+def check_scale(scale: str) -> None:
+    if scale not in SCALES:
+        raise ValueError(f"scale must be one of {SCALES}, not {scale!r}")
+
+
+def normalise(x: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., dim) -> x / ‖x‖ and ‖x‖, (..., 1). A vector of zeros gives zeros."""
+    # Dividing by the largest entry first keeps the squares from overflowing or vanishing.
+    largest = x.abs().amax(-1, keepdim=True).clamp_min(TINY)
+    x = x / largest
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x / length.clamp_min(TINY), largest * length
+
+
+def stored_scale(rule: str, norm: Tensor, y: Tensor, c: Tensor) -> Tensor:
+    """The scale of a vector of length `norm`, whose rotated direction y was rounded to the levels c."""
+    if rule == "norm":
+        return norm
+    overlap, energy = (y * c).sum(-1, keepdim=True), (c * c).sum(-1, keepdim=True)
+    if rule == "unbiased":
+        return norm / overlap.clamp_min(TINY)
+    if rule == "least-squares":
+        return norm * (overlap / energy)
+    return norm * energy.rsqrt()
