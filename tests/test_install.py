@@ -118,7 +118,7 @@ def test_wheel_installs_and_runs_the_readme_example(python, wheel):
 
 def test_wheel_holds_the_sample_text_and_the_recorded_results(wheel):
     expected = {f"tq/course/results/{path.name}": path for path in ROOT.glob("book/results/*.*")}
-    expected["tq/experiments/sample.txt"] = ROOT / "tq/experiments/sample.txt"
+    expected["tq/experiments/data/sample.txt"] = ROOT / "tq/experiments/data/sample.txt"
     with zipfile.ZipFile(wheel) as archive:
         for name, path in expected.items():
             assert archive.read(name) == path.read_bytes()

@@ -72,7 +72,10 @@ def test_every_theorem_figure_table_and_erratum_is_there():
 
 def test_constants_are_those_of_the_package():
     from tq import TrellisQuantizer
-    from tq.experiments import distortion_report, index_time_report, longbench_report, needle_report
+    from tq.experiments.distortion import report as distortion_report
+    from tq.experiments.index_time import report as index_time_report
+    from tq.experiments.longbench import report as longbench_report
+    from tq.experiments.needle import report as needle_report
 
     assert signature(TrellisQuantizer).parameters["states"].default == targets.STATES
     assert needle_report.QUOTED == applications.FIGURE_4

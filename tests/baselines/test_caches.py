@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.tiny import tiny_model, tokens
+from tq.experiments.harness.models import cache_argument
 from tq.experiments.methods import bits_per_value, check_methods, make_cache
-from tq.experiments.models import cache_argument
 
 BASELINES = ["kivi-2", "kivi-4", "snapkv", "pyramidkv", "polarquant", "q4_0", "q8_0", "fp8"]
 each = pytest.mark.parametrize("name", BASELINES)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tq
+from tq.experiments.data.vectors import unit
 from tq.experiments.indexes import FAISS, METHODS, make_index
-from tq.experiments.vectors import unit
 
 faiss = pytest.importorskip("faiss")
 pytest.importorskip("turbovec")

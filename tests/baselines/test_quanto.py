@@ -6,8 +6,8 @@ from transformers import QuantizedCache
 
 from tests.tiny import tiny_model, tokens
 from tq.baselines.quanto import QuantoCache
+from tq.experiments.harness.scoring import logits_after_prompt
 from tq.experiments.methods import make_cache
-from tq.experiments.scoring import logits_after_prompt
 
 cpp = pytest.importorskip("optimum.quanto.library.extensions.cpp")
 

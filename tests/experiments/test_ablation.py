@@ -7,10 +7,10 @@ from torch.testing import assert_close
 
 from tests.tiny import tiny_model, tokens
 from tq import TurboQuantCache
-from tq.experiments.ablation import VARIANTS, Ablation
-from tq.experiments.ablation_trials import trial_cache
+from tq.experiments.ablation.experiment import VARIANTS, Ablation
+from tq.experiments.ablation.trials import trial_cache
+from tq.experiments.harness.scoring import logits_after_prompt
 from tq.experiments.runner import run
-from tq.experiments.scoring import logits_after_prompt
 from tq.kv.recipe import BOOK
 
 RECIPE = replace(BOOK["book-3"], window=8)

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from tq.course import recorded
-from tq.experiments import distortion
-from tq.experiments.distortion_report import GROUPS, QUOTED, curve
+from tq.experiments.distortion import experiment as distortion
+from tq.experiments.distortion.report import GROUPS, QUOTED, curve
 from tq.experiments.runner import run
 
 MAX = np.array([0.3634, 0.1175, 0.03454, 0.009497, 0.002499])  # Max (1960), for a Gaussian

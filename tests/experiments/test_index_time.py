@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 
-from tq.experiments import index_time
+from tq.experiments.index_time import experiment as index_time
 from tq.experiments.runner import run
 
 

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from tests.experiments.byte_model import byte_tokenizer, save_byte_model
-from tq.experiments import longbench, longbench_data
-from tq.experiments.data import read_jsonl
-from tq.experiments.longbench_metrics import TASKS, score
-from tq.experiments.longbench_report import CATEGORIES, QUOTED
+from tq.experiments.data import longbench as longbench_data
+from tq.experiments.data.files import read_jsonl
+from tq.experiments.data.longbench_tasks import TASKS, score
+from tq.experiments.data.sample import sample_text
+from tq.experiments.longbench import experiment as longbench
+from tq.experiments.longbench.report import CATEGORIES, QUOTED
 from tq.experiments.runner import run
-from tq.experiments.sample import sample_text
 
 ROW = {"input": "Who?", "context": sample_text()[:300], "answers": ["a nurse"], "all_classes": None}
 

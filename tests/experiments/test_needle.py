@@ -6,10 +6,10 @@ import torch
 
 from tests.experiments.byte_model import byte_tokenizer, save_byte_model
 from tq.course import recorded
-from tq.experiments import needle
-from tq.experiments.haystack import Haystack, word_share
+from tq.experiments.data.haystack import Haystack, word_share
+from tq.experiments.data.sample import sample_text
+from tq.experiments.needle import experiment as needle
 from tq.experiments.runner import run
-from tq.experiments.sample import sample_text
 
 
 @pytest.fixture(scope="module")

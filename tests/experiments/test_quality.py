@@ -9,13 +9,13 @@ from transformers import DynamicCache
 
 import tq
 from tests.tiny import tiny_model
-from tq.experiments import quality
 from tq.experiments.agreement import Agreement
-from tq.experiments.models import DEFAULT_MODEL, cache_argument
-from tq.experiments.quality import Protocol, Quality
+from tq.experiments.data.sample import sample_text
+from tq.experiments.harness.models import DEFAULT_MODEL, cache_argument
+from tq.experiments.harness.settings import Settings
+from tq.experiments.quality import experiment as quality
+from tq.experiments.quality.experiment import Protocol, Quality
 from tq.experiments.runner import run
-from tq.experiments.sample import sample_text
-from tq.experiments.settings import Settings
 
 
 class Characters:

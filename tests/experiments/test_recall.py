@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from tq.experiments import embeddings, recall
-from tq.experiments.embeddings import embed, sentences
-from tq.experiments.recall import Fold, Recall, places
+from tq.experiments.data import embeddings
+from tq.experiments.data.embeddings import embed, sentences
+from tq.experiments.harness.settings import Settings
+from tq.experiments.recall import experiment as recall
+from tq.experiments.recall.experiment import Fold, Recall, places
 from tq.experiments.runner import run
-from tq.experiments.settings import Settings
 
 X = np.random.default_rng(0).normal(size=(400, 16)).astype(np.float32)
 

@@ -16,7 +16,7 @@ from tests.experiments import toy
 from tq.experiments import runner
 from tq.experiments.__main__ import main
 from tq.experiments.experiment import EXPERIMENTS, optional
-from tq.experiments.processes import Processes
+from tq.experiments.harness.processes import Processes
 from tq.experiments.runner import execute, run
 
 FILES = ["toy.json", "values.md", "values.tex", "plot.png", "plot.pdf"]

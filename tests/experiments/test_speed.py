@@ -6,11 +6,15 @@ import pytest
 import torch
 
 from tests.tiny import tiny_model, tokens
-from tq.experiments import speed, speed_clock, speed_machine, speed_model, speed_plan
-from tq.experiments.models import cache_argument
+from tq.experiments.harness.models import cache_argument
+from tq.experiments.harness.settings import Settings
 from tq.experiments.runner import run
-from tq.experiments.settings import Settings
-from tq.experiments.speed_layer import LayerBench, decode_then_attend
+from tq.experiments.speed import clock as speed_clock
+from tq.experiments.speed import experiment as speed
+from tq.experiments.speed import machine as speed_machine
+from tq.experiments.speed import model as speed_model
+from tq.experiments.speed import plan as speed_plan
+from tq.experiments.speed.layer import LayerBench, decode_then_attend
 from tq.kernels import cpu
 
 SMOKE = speed_plan.plan_for("smoke", "cpu")

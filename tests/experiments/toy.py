@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 
 from tq.experiments.__main__ import main
 from tq.experiments.experiment import EXPERIMENTS, Experiment
-from tq.experiments.table import Table
+from tq.experiments.harness.table import Table
 
 IDS = ["a/0", "../b", "c:2", "é 3", "E/4"]
 

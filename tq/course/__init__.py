@@ -5,8 +5,8 @@ from tq.course.inside import attention_inputs
 from tq.course.playground import playground
 from tq.course.recorded import recorded
 from tq.course.sliders import slider
-from tq.experiments.models import DEFAULT_MODEL, cache_argument, load_model, pick_device, pick_dtype
-from tq.experiments.sample import sample_text
+from tq.experiments.data.sample import sample_text
+from tq.experiments.harness.models import DEFAULT_MODEL, cache_argument, load_model, pick_device, pick_dtype
 from tq.experiments.style import colour, use_style
 
 __all__ = [

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 import torch
 
 import tq
-from tq.experiments.models import cache_argument
+from tq.experiments.harness.models import cache_argument
 from tq.kv.recipe import BOOK, QUANTIZERS
 
 PROMPT = "Explain in two sentences why the sky is blue."

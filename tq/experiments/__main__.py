@@ -8,9 +8,9 @@ import matplotlib
 import torch
 
 from tq.experiments.experiment import EXPERIMENTS
-from tq.experiments.processes import launched
+from tq.experiments.harness.processes import launched
+from tq.experiments.harness.settings import DTYPES, SCALES
 from tq.experiments.runner import execute
-from tq.experiments.settings import DTYPES, SCALES
 
 
 def _parser() -> argparse.ArgumentParser:

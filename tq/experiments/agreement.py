@@ -15,11 +15,11 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from tq.experiments.harness.models import cache_argument
+from tq.experiments.harness.statistics import mean_interval
+from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, make_cache
-from tq.experiments.models import cache_argument
-from tq.experiments.quality import Protocol, Quality
-from tq.experiments.statistics import mean_interval
-from tq.experiments.table import Table
+from tq.experiments.quality.experiment import Protocol, Quality
 
 BATCH = 16
 

@@ -1,8 +1,8 @@
 """The interface that every experiment implements, and the table that finds one by name.
 
-An experiment is one file with one subclass of `Experiment`, and one line in `EXPERIMENTS`. It splits its
-work into examples. The runner does the rest: flags, progress, saving, resuming, sharing among processes,
-and writing the result, its figures and its tables.
+An experiment is a module or package that exports one subclass of `Experiment`, and a line in `EXPERIMENTS`.
+It splits its work into examples. The runner does the rest: flags, progress, saving, resuming, sharing among
+processes, and writing the result, its figures and its tables.
 
     class Needle(Experiment):
         @staticmethod
@@ -39,8 +39,8 @@ from typing import Any, ClassVar
 import numpy as np
 from matplotlib.figure import Figure
 
-from tq.experiments.settings import Settings
-from tq.experiments.table import Table
+from tq.experiments.harness.settings import Settings
+from tq.experiments.harness.table import Table
 
 # Name -> "module:class" within tq.experiments. A module is imported only when its experiment is run.
 EXPERIMENTS = {

@@ -7,11 +7,11 @@ from typing import Any
 from tqdm import tqdm
 
 from tq.experiments.experiment import Experiment, find
-from tq.experiments.processes import Processes
-from tq.experiments.report import write_report
-from tq.experiments.result import FORMAT, as_json, checksum, commit, hardware, versions
-from tq.experiments.settings import SCALES, command, published, resolve
-from tq.experiments.store import Store
+from tq.experiments.harness.processes import Processes
+from tq.experiments.harness.report import write_report
+from tq.experiments.harness.result import FORMAT, as_json, checksum, commit, hardware, versions
+from tq.experiments.harness.settings import SCALES, command, published, resolve
+from tq.experiments.harness.store import Store
 
 
 def run(name: str, scale: str = "smoke", out: str | Path | None = None, **flags: Any) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from tq.baselines.base import BaselineCache, CodedLayer
 from tq.experiments.experiment import Experiment
-from tq.experiments.models import cache_argument
-from tq.experiments.quality import Protocol, Quality
-from tq.experiments.settings import Settings
+from tq.experiments.harness.models import cache_argument
+from tq.experiments.harness.settings import Settings
+from tq.experiments.harness.table import Table
+from tq.experiments.quality.experiment import Protocol, Quality
 from tq.experiments.style import BLUE, GREEN, VERMILION
-from tq.experiments.table import Table
 from tq.kernels.centring import prompt_mean, turn
 from tq.kernels.layout import Rope
 from tq.kv.recipe import BOOK

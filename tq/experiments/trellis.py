@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from tq.experiments.experiment import Experiment
-from tq.experiments.statistics import mean_interval
+from tq.experiments.harness.statistics import mean_interval
+from tq.experiments.harness.table import Table
 from tq.experiments.style import colour
-from tq.experiments.table import Table
 from tq.kernels import backends
 from tq.kernels.layout import Codes, Layout
 from tq.quantizer import Quantizer, TurboQuantMSE

@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer
 from tq import packing
 from tq.course.labs.heads import divergence
 from tq.course.labs.task import Task, call, close, expect, pair, require, vectors
-from tq.experiments.models import cache_argument
+from tq.experiments.harness.models import cache_argument
 from tq.quantizer import TurboQuantMSE
 
 DIM = 32

@@ -1,0 +1,111 @@
+"""The loaders, on small local files laid out as the real sources are. Nothing here leaves the machine."""
+
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from tq.experiments.data import vectors
+from tq.experiments.data.vectors import dbpedia_files, glove_files, read_hdf5, read_vectors, split, unit
+from tq.experiments.runner import run
+
+X = np.random.default_rng(0).normal(size=(30, 8)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def no_hub(monkeypatch):
+    def unreachable(*arguments, **options):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
+
+
+def write_shards(data, dim, total):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    folder = data / f"vectors/dbpedia-entities-openai3-text-embedding-3-large-{dim}-1M"
+    (folder / "data").mkdir(parents=True)
+    for i, rows in enumerate(np.split(X, 3)):
+        columns = {"_id": ["id"] * 10, "title": ["title"] * 10, "text": ["text"] * 10}
+        if dim == 3072:
+            columns["text-embedding-ada-002-1536-embedding"] = (-rows).tolist()
+        columns[f"text-embedding-3-large-{dim}-embedding"] = rows.tolist()
+        path = folder / f"data/train-0000{i}-of-000{total}.parquet"
+        parquet.write_table(arrow.table(columns), path, row_group_size=4)
+    return folder
+
+
+@pytest.mark.parametrize("dim, total", [(1536, 26), (3072, 63)])
+def test_dbpedia_reads_only_the_shards_that_it_needs(tmp_path, dim, total):
+    write_shards(tmp_path, dim, total)
+    files = dbpedia_files(dim, 15, tmp_path)
+    assert len(files) == 2 and np.array_equal(read_vectors(files, 15), X[:15])
+    with pytest.raises(OSError, match=f"train-00003-of-000{total}.parquet.*give --data.*no route"):
+        dbpedia_files(dim, 31, tmp_path)
+
+
+def test_the_paper_scale_asks_the_hub_for_the_papers_dataset(tmp_path, monkeypatch):
+    folder = write_shards(tmp_path, 1536, 26)
+
+    def download(repository, name, repo_type):
+        assert (repository, repo_type) == (f"Qdrant/{folder.name}", "dataset")
+        return folder / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr("tq.experiments.distortion.experiment.SIZES", {"paper": (20, 5, 1)})
+    result = run("distortion", "paper", methods="mse")
+    assert (result["summary"]["vectors"], result["summary"]["queries"]) == (20, 5)
+    assert len(result["data"]["files"]) == 3
+
+
+def test_glove_comes_from_the_folder_or_is_downloaded_once(tmp_path, monkeypatch):
+    (tmp_path / "vectors").mkdir()
+    with pytest.importorskip("h5py").File(tmp_path / "vectors/glove-200-angular.hdf5", "w") as file:
+        file.update(train=X[:20], test=X[20:], neighbors=np.zeros((10, 100), int))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(vectors, "GLOVE_URL", f"{host}/gone/glove-200-angular.hdf5")
+        (local,) = glove_files(tmp_path)
+        with pytest.raises(OSError, match="could not download.*give --data.*404"):
+            glove_files()
+        monkeypatch.setattr(vectors, "GLOVE_URL", f"{host}/vectors/glove-200-angular.hdf5")
+        (downloaded,) = glove_files()
+        local.unlink()
+        assert glove_files() == [downloaded]
+        server.shutdown()
+    assert np.array_equal(read_vectors([downloaded]), X[:20])
+    assert np.array_equal(read_hdf5(downloaded, "test"), X[20:])
+
+
+@pytest.mark.parametrize("row", ["[1]", '["1", 2]', "[1, null]", "[1, NaN]", "[[1], 2]", "[]"])
+def test_a_bad_vector_in_json_lines_is_named_by_its_line(tmp_path, row):
+    (path := tmp_path / "x.jsonl").write_text('{"embedding": [1, 2.5]}\n\n')
+    assert read_vectors([path]).tolist() == [[1, 2.5]]
+    path.write_text(path.read_text() + f'{{"embedding": {row}}}')
+    with pytest.raises(ValueError, match="x.jsonl, line 3"):
+        read_vectors([path])
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.hdf5", "x.npy", "x.pkl"])
+def test_a_file_of_another_kind_is_refused_by_name(tmp_path, name):
+    (tmp_path / name).write_text("<html>Not found</html>")
+    with pytest.raises((ValueError, OSError), match=name):
+        read_vectors([tmp_path / name])
+
+
+def test_a_vector_of_zeros_is_named(tmp_path):
+    np.save(tmp_path / "x.npy", [[1, 2], [0, 0]])
+    with pytest.raises(ValueError, match="row 1: a vector of zeros"):
+        read_vectors([tmp_path / "x.npy"])
+
+
+def test_split_keeps_queries_apart_and_gives_unit_vectors_at_any_magnitude():
+    stored, queries = split(X, 5, np.random.default_rng(0), base=20)
+    assert stored.shape == (20, 8) and queries.shape == (5, 8) and (queries @ stored.T).max() < 0.99
+    for scale in 1e-30, 1e30:
+        assert np.allclose(unit(X * scale), X / np.linalg.norm(X, axis=1, keepdims=True), atol=1e-6)

@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+from scipy.stats import ttest_rel
+
+from tq.experiments.harness.statistics import mean_interval, paired_interval
+
+
+def test_the_paired_interval_matches_students_and_ignores_what_the_pairs_share():
+    rng = np.random.default_rng(0)
+    baseline = rng.normal(0, 100, 400)
+    scores = baseline + rng.normal(0.5, 1, 400)
+    interval, student = paired_interval(scores, baseline), ttest_rel(scores, baseline).confidence_interval()
+    assert (interval["low"], interval["high"]) == pytest.approx(student, abs=0.005)
+    assert interval == paired_interval(scores, baseline)
+
+
+def test_equal_scores_have_no_width_and_bad_ones_are_refused():
+    assert paired_interval([1, 2], [1, 2]) == {"mean": 0, "low": 0, "high": 0}
+    assert mean_interval([3]) == {"mean": 3, "low": 3, "high": 3}
+    for scores, baseline in ([1, 2], [1]), ([], []), ([np.nan, 1], [1, 1]):
+        with pytest.raises(ValueError, match="scores"):
+            paired_interval(scores, baseline)

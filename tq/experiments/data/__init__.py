@@ -1,0 +1,1 @@
+"""The inputs of the experiments: texts, vectors and benchmark prompts, read from disk or downloaded."""

@@ -1,0 +1,1 @@
+"""What the experiments share: settings, run folders, result files, statistics and running a model."""

@@ -1,0 +1,101 @@
+"""What a run was asked to do: the command's flags, checked, with the experiment's defaults filled in."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tq.experiments.harness.models import pick_device, pick_dtype
+
+SCALES = ("smoke", "small", "paper")
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field a flag. A flag that does not apply to the experiment keeps the value it has here."""
+
+    scale: str = "smoke"
+    model: str = ""
+    methods: tuple[str, ...] = ()
+    data: Path | None = None
+    seed: int = 0
+    device: str = "cpu"
+    dtype: str = "float32"
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        """`dtype`, as `load_model` takes it."""
+        return getattr(torch, self.dtype)
+
+
+def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, Any]) -> Settings:
+    """Lay the flags that were given (not None) over the defaults, whose keys are the flags that apply."""
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    if extra := sorted(given.keys() - defaults.keys()):
+        takes = ", ".join(f"--{flag}" for flag in ("scale", *defaults))
+        raise ValueError(f"--{extra[0]} does not apply to {name} at the {scale} scale, which takes {takes}")
+    values = defaults | given
+    if "methods" in values:
+        values["methods"] = _methods(values["methods"])
+    if values.get("data") is not None:
+        values["data"] = Path(values["data"]).expanduser()
+        if not values["data"].exists():
+            raise FileNotFoundError(f"--data: there is no file or folder {values['data']}")
+    if "device" in values:
+        values["device"] = _device(values["device"] or pick_device())
+    if "dtype" in values:
+        dtype = values["dtype"] or pick_dtype(values.get("device", "cpu"))
+        values["dtype"] = str(dtype).removeprefix("torch.")
+    settings = Settings(scale=scale, **values)
+    if settings.dtype not in DTYPES:
+        raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, not {settings.dtype!r}")
+    if not isinstance(settings.seed, int) or not 0 <= settings.seed < 2**31:
+        raise ValueError(f"--seed must be a whole number from 0 to 2**31 - 1, not {settings.seed!r}")
+    return settings
+
+
+def _methods(methods: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
+    text = methods if isinstance(methods, str) else " ".join(methods)
+    if not (names := text.replace(",", " ").split()):
+        raise ValueError("--methods names no method")
+    return tuple(dict.fromkeys(names))
+
+
+def _device(name: str | torch.device) -> str:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"--device must be a torch device such as cpu or cuda, not {name!r}") from None
+    if device.type != "cpu":
+        here = torch.accelerator.current_accelerator(check_available=True)
+        if (
+            here is None
+            or here.type != device.type
+            or (device.index or 0) >= torch.accelerator.device_count()
+        ):
+            raise ValueError(f"--device {name}: torch finds no such device on this machine")
+    return str(device)
+
+
+def published(settings: Settings, applicable: dict[str, Any]) -> dict[str, Any]:
+    """The settings that apply, as a result file holds them: without this machine's paths."""
+    values = {k: v for k, v in asdict(settings).items() if k == "scale" or k in applicable}
+    if settings.data:
+        values["data"] = "DATA"
+    if settings.model and Path(settings.model).is_dir():
+        values["model"] = Path(settings.model).resolve().name
+    if "methods" in values:
+        values["methods"] = list(settings.methods)
+    return values
+
+
+def command(name: str, values: dict[str, Any]) -> str:
+    """The command line that repeats a run, from its published settings."""
+    words = ["python", "-m", "tq.experiments", name]
+    for flag, value in values.items():
+        if value is not None:
+            words += [f"--{flag}", ",".join(value) if isinstance(value, list) else str(value)]
+    return shlex.join([*words, "--out", "OUT"])

@@ -1,0 +1,89 @@
+"""Table 1 and its paired changes, drawn from the `longbench` experiment's result."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
+
+from tq.experiments.data.longbench_tasks import TASKS
+from tq.experiments.harness.table import Table
+from tq.experiments.methods import FULL, method_colour
+
+CATEGORIES = tuple(dict.fromkeys(task.category for task in TASKS.values()))
+# Quoted, not measured: Table 1 of arXiv:2504.19874v1, on Llama-3.1-8B-Instruct. Bits, categories, average.
+QUOTED = {
+    FULL: (16, 45.29, 45.16, 26.55, 68.38, 59.54, 46.28, 50.06),
+    "kivi-2": (3, 43.38, 37.99, 27.16, 68.38, 59.50, 44.68, 48.50),
+    "kivi-4": (5, 45.04, 45.70, 26.47, 68.57, 59.55, 46.41, 50.16),
+    "polarquant": (3.9, 45.18, 44.48, 26.23, 68.25, 60.07, 45.24, 49.78),
+    "paper-2.5": (2.5, 44.16, 44.96, 24.80, 68.01, 59.65, 45.76, 49.44),
+    "paper-3.5": (3.5, 45.01, 45.31, 26.00, 68.63, 59.95, 46.17, 50.06),
+}
+
+
+def _model(result: dict[str, Any]) -> str:
+    return f"{result['settings']['model'].rpartition('/')[2]} in {result['settings']['dtype']}"
+
+
+def quoted_table() -> Table:
+    """The paper's own numbers, under our names for its methods."""
+    return Table(
+        ["Method", "Bits", *CATEGORIES, "Average"],
+        [[name, bits, *(f"{x:.2f}" for x in scores)] for name, (bits, *scores) in QUOTED.items()],
+        "Quoted from the paper's Table 1, not measured: Llama-3.1-8B-Instruct on LongBench-E's 13 tasks.",
+    )
+
+
+def table1(result: dict[str, Any]) -> Table:
+    """The same columns from our run."""
+    summary = result["summary"]
+    columns = [*dict.fromkeys((*CATEGORIES, *summary["methods"][FULL]["columns"]))]
+    rows = [
+        [name, f"{method['bits']:.2f}"]
+        + [f"{method['columns'][c]['score']:.1f}" if c in method["columns"] else "not run" for c in columns]
+        for name, method in summary["methods"].items()
+    ]
+    tasks = ", ".join(f"{count} of {task}" for task, count in summary["rows"].items())
+    partial = " Categories and the average cover only these tasks." if summary["not_run"] else ""
+    caption = f"Measured on {_model(result)}, with all-in bits. Rows: {tasks}.{partial}"
+    return Table(["Method", "Bits", *columns], rows, caption)
+
+
+def changes_table(result: dict[str, Any]) -> Table:
+    """Each method against the plain cache, by the score and by two steadier measures."""
+    rows = [
+        [
+            name,
+            f"{method['bits']:.2f}",
+            "{mean:+.1f} ({low:+.1f} to {high:+.1f})".format(**method["columns"]["Average"]["change"]),
+            f"{method['same_reply']:.0%}",
+            f"{method['first_token_kl']:.3f}",
+        ]
+        for name, method in result["summary"]["methods"].items()
+        if name != FULL
+    ]
+    return Table(
+        ["Method", "Bits", "Change in the average (95% interval)", "Same reply", "KL of the first token"],
+        rows,
+        f"Against the plain cache, on {_model(result)}. The bootstrap resamples rows in pairs.",
+    )
+
+
+def changes(result: dict[str, Any]) -> Figure:
+    """A panel for each category that was run, and one for the average."""
+    methods = dict(result["summary"]["methods"])
+    columns = list(methods.pop(FULL)["columns"])
+    size = max(7.5, 1.5 * len(columns)), 1.3 + 0.3 * len(methods)
+    figure, axes = plt.subplots(1, len(columns), figsize=size, sharey=True)
+    names = sorted(methods, key=lambda name: methods[name]["bits"])
+    for ax, column in zip(axes, columns, strict=True):
+        for row, name in enumerate(names):
+            change = methods[name]["columns"][column]["change"]
+            ax.plot([change["low"], change["high"]], [row, row], color=method_colour(name))
+            ax.plot(change["mean"], row, "o", color=method_colour(name))
+        ax.axvline(0, color=method_colour(FULL), lw=0.8, ls=":")
+        ax.set_title(column)
+    axes[0].set_yticks(range(len(names)), [f"{name}, {methods[name]['bits']:.2f} bits" for name in names])
+    figure.suptitle(_model(result), parse_math=False)
+    figure.supxlabel("change from the plain cache's score, with its 95% interval", fontsize="medium")
+    return figure

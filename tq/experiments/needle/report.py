@@ -1,0 +1,110 @@
+"""Figure 4, the plot of the several-key task and their tables, from the `needle` experiment's result."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.figure import Figure
+
+from tq.experiments.harness.table import Table
+from tq.experiments.methods import FULL, method_colour
+
+# Quoted, not measured: Figure 4 of arXiv:2504.19874v1, on Llama-3.1-8B-Instruct. It names no bit widths, so
+# KIVI and TurboQuant go under the widest settings of its Table 1 that fit in a quarter of 16 bits.
+QUOTED = {
+    "snapkv": 0.858,
+    "pyramidkv": 0.895,
+    "kivi-2": 0.981,
+    "polarquant": 0.995,
+    FULL: 0.997,
+    "paper-3.5": 0.997,
+}
+
+
+def _model(result: dict[str, Any]) -> str:
+    return f"{result['settings']['model'].rpartition('/')[2]} in {result['settings']['dtype']}"
+
+
+def _caveat(task: dict[str, Any]) -> str:
+    return (
+        "" if task["plain_passes"] else " The plain cache fails this task, so it says little of the others."
+    )
+
+
+def _change(name: str, method: dict[str, Any]) -> str:
+    return "" if name == FULL else "{mean:+.2f} ({low:+.2f} to {high:+.2f})".format(**method["change"])
+
+
+def heat_maps(result: dict[str, Any]) -> Figure:
+    """A panel for each method, those of the paper first and in its order."""
+    task = result["summary"]["needle"]
+    names = [name for name in dict.fromkeys((*QUOTED, *task["methods"])) if name in task["methods"]]
+    lengths, depths, rows = task["lengths"], task["depths"], -(-len(names) // 3)
+    figure, axes = plt.subplots(rows, 3, figsize=(7.5, 0.8 + 1.75 * rows), squeeze=False)
+    for ax, name in zip(axes.flat, names, strict=False):
+        method, every = task["methods"][name], 1 + len(lengths) // 5
+        image = ax.imshow(np.reshape(method["scores"], (len(depths), -1)), vmin=0, vmax=1, aspect="auto")
+        ax.set_title(f"{name}: {method['score']['mean']:.2f}")
+        ax.set_xticks(range(len(lengths))[::every], [f"{n / 1000:.3g}k" for n in lengths[::every]])
+        ax.set_yticks(range(len(depths)), [f"{depth:.0f}" for depth in depths])
+    for ax in axes.flat[len(names) :]:
+        ax.set_visible(False)
+    figure.colorbar(image, ax=axes, label="share of the answer's words", aspect=35)
+    figure.suptitle(_model(result), parse_math=False)
+    figure.supxlabel("tokens in the prompt", fontsize="medium")
+    figure.supylabel("depth of the needle (%)", fontsize="medium")
+    return figure
+
+
+def several_keys(result: dict[str, Any]) -> Figure:
+    """Each method's share of keys with its interval, in order of memory."""
+    task = result["summary"]["keys"]
+    bits = {name: np.mean(method["bits"]) for name, method in task["methods"].items()}
+    names = sorted(bits, key=bits.__getitem__)
+    figure, ax = plt.subplots(figsize=(7.5, 1.1 + 0.3 * len(names)))
+    for row, name in enumerate(names):
+        score = task["methods"][name]["score"]
+        ax.plot([score["low"], score["high"]], [row, row], color=method_colour(name))
+        ax.plot(score["mean"], row, "o", color=method_colour(name), clip_on=False)
+    ax.axvline(task["methods"][FULL]["score"]["mean"], color=method_colour(FULL), lw=0.8, ls=":")
+    ax.set_yticks(range(len(names)), [f"{name}, {bits[name]:.2f} bits" for name in names])
+    ax.set(xlim=(0, 1), xlabel="share of codes retrieved, with its 95% interval")
+    ax.set_title(f"{task['keys']} keys in {task['length']:,} tokens: {_model(result)}", parse_math=False)
+    return figure
+
+
+def needle_table(result: dict[str, Any]) -> Table:
+    """Our scores, and beside them the paper's."""
+    task = result["summary"]["needle"]
+    rows = [
+        [
+            name,
+            f"{method['bits'][0]:.2f} to {method['bits'][-1]:.2f}",
+            f"{method['score']['mean']:.2f}",
+            _change(name, method),
+            QUOTED.get(name, ""),
+        ]
+        for name, method in task["methods"].items()
+    ]
+    return Table(
+        ["Method", "Bits", "Score", "Change (95% interval)", "Quoted, 8B model"],
+        rows,
+        f"One needle, {task['prompts']} prompts, {_model(result)}. Bits are all-in, from the shortest prompt "
+        "to the longest. The last column is quoted from the paper, for Llama-3.1-8B-Instruct at 4,000 to "
+        f"104,000 tokens.{_caveat(task)}",
+    )
+
+
+def keys_table(result: dict[str, Any]) -> Table:
+    """The share of codes retrieved, and its paired change from the plain cache."""
+    task = result["summary"]["keys"]
+    rows = [
+        [name, f"{np.mean(method['bits']):.2f}", f"{method['score']['mean']:.2f}", _change(name, method)]
+        for name, method in task["methods"].items()
+    ]
+    return Table(
+        ["Method", "Bits", "Score", "Change (95% interval)"],
+        rows,
+        f"{task['prompts']} prompts of {task['length']:,} tokens with {task['keys']} keys each, "
+        f"{_model(result)}. The intervals resample whole prompts.{_caveat(task)}",
+    )

@@ -1,0 +1,184 @@
+"""What a cache costs in quality: KL from the plain cache and perplexity, against bits with all counted.
+
+A text is cut into windows. Each opens with a prompt, which every method attends to exactly, and the tokens
+after it are scored. An ablation is a subclass that overrides `check` and `cache`, and perhaps `protocol`.
+"""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from transformers import Cache
+
+from tq.experiments.data.files import locate, read_text
+from tq.experiments.data.sample import sample_text
+from tq.experiments.experiment import Experiment
+from tq.experiments.harness.models import DEFAULT_MODEL, load_model
+from tq.experiments.harness.scoring import kl_and_loss, logits_after_prompt
+from tq.experiments.harness.settings import Settings
+from tq.experiments.harness.statistics import mean_interval, paired_interval
+from tq.experiments.harness.table import Table
+from tq.experiments.methods import FULL, bits_per_value, check_methods, make_cache
+from tq.experiments.quality import report
+from tq.kv.cache import TurboQuantCache
+from tq.kv.recipe import Recipe
+
+METHODS = (
+    *("mse-2", "mse-3", "mse-4", "mse-5", "prod-3", "prod-4", "paper-2.5", "paper-3.5", "turbo3", "turbo4"),
+    *("kivi-2", "kivi-4", "q4_0", "q8_0", "fp8", "book-2", "book-3", "book-4"),
+)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """`windows` of `length` tokens, `stride` apart. Scores after the `prompt` are averaged by `block`."""
+
+    windows: int
+    length: int
+    prompt: int = 256
+    block: int = 128  # the bootstrap's unit, since neighbouring tokens are far from independent
+    stride: int = 2048
+
+
+class Quality(Experiment):
+    """A method is any name that `make_cache` knows, or two quantizers as keys/values: `"mse-8/mse-3"`."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.methods = list(dict.fromkeys((FULL, *settings.methods)))
+        for name in self.methods[1:]:
+            self.check(name)
+        self._plain: dict[int, Tensor] = {}
+
+    @staticmethod
+    def defaults(scale: str) -> dict[str, Any]:
+        model = "meta-llama/Llama-3.1-8B-Instruct" if scale == "paper" else DEFAULT_MODEL
+        methods = ("mse-3", "mse-4") if scale == "smoke" else METHODS
+        return {"model": model, "methods": methods, "data": None, "seed": 0, "device": None, "dtype": None}
+
+    def needs(self) -> str:
+        return "A 24 GB GPU. Downloads 16 GB of weights. --data must hold 131,073 tokens of text."
+
+    def check(self, name: str) -> None:
+        """Refuse a method that `cache` cannot make, before any model is loaded."""
+        if "/" in name:
+            _pair(name, self.settings.seed)
+        else:
+            check_methods([name])
+
+    def cache(self, name: str) -> Cache:
+        """An empty cache for a method."""
+        if "/" in name:
+            return TurboQuantCache(self.model, _pair(name, self.settings.seed))
+        return make_cache(self.model, name, self.settings.seed)
+
+    @property
+    def protocol(self) -> Protocol:
+        """Other models score the first half of the default model's first two windows, to save time."""
+        if self.settings.scale == "smoke":
+            return Protocol(1, 192, prompt=128, block=16)
+        if self.settings.scale == "paper":
+            return Protocol(32, 4096, stride=4096)
+        return Protocol(4, 2048) if self.settings.model == DEFAULT_MODEL else Protocol(2, 1024)
+
+    def inputs(self) -> list[Path]:
+        if self.settings.data is None and self.settings.scale == "smoke":
+            return []
+        return locate(self.settings.data, "wikitext2/wiki.test.raw")
+
+    @cached_property
+    def loaded(self) -> tuple[Any, Any]:
+        """The model and its tokenizer."""
+        return load_model(self.settings.model, self.settings.device, self.settings.torch_dtype)
+
+    @property
+    def model(self) -> Any:
+        return self.loaded[0]
+
+    @cached_property
+    def windows(self) -> Tensor:
+        """(windows, length + 1) token ids. The last of each is only ever a target."""
+        p, files = self.protocol, self.inputs()
+        text = "".join(map(read_text, files)) or sample_text()
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", p.length)
+        if p.length > limit:
+            raise ValueError(f"this scale needs {p.length:,} positions, but the model has {limit:,}")
+        tokenizer, needed = self.loaded[1], (p.windows - 1) * p.stride + p.length + 1
+        # No text averages 64 characters a token, so the rest of a long file need not be tokenized.
+        ids = tokenizer(text[: 64 * needed], add_special_tokens=False, verbose=False).input_ids
+        if len(ids) < needed:
+            raise ValueError(
+                f"the text has {len(ids):,} tokens, and the {self.settings.scale} scale needs {needed:,}"
+            )
+        # A model that is trained with a first token of its own gets it in every window.
+        first = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
+        starts = range(0, p.windows * p.stride, p.stride)
+        return torch.tensor([first + ids[start : start + p.length + 1 - len(first)] for start in starts])
+
+    def examples(self) -> list[str]:
+        return [f"{window} {name}" for window in range(self.protocol.windows) for name in self.methods]
+
+    def compute(self, example: str) -> dict[str, Any]:
+        number, _, name = example.partition(" ")
+        window, p = int(number), self.protocol
+        ids, targets = self.windows[window, :-1], self.windows[window, p.prompt + 1 :]
+        cache = make_cache(self.model, FULL) if name == FULL else self.cache(name)
+        # transformers' QuantizedCache leaves a call's own tokens exact, so it says how many it may be given.
+        logits = logits_after_prompt(self.model, cache, ids, p.prompt, getattr(cache, "piece", 2048))
+        if name == FULL:
+            self._plain = {window: logits}
+        elif window not in self._plain:
+            self.compute(f"{window} {FULL}")
+        plain = self._plain[window]
+        # Rounding in float32 moves a logit by less than this, and 8-bit codes move one by far more.
+        moved = not torch.allclose(logits[-p.block :], plain[-p.block :], rtol=0, atol=1e-3)
+        if name != FULL and not (moved and cache.get_seq_length() == len(ids)):
+            raise ValueError(f"{name} gave the plain cache's logits or lost tokens: no codes were scored")
+        kl, loss = kl_and_loss(logits, plain, targets)
+        changed = (logits.argmax(-1) != plain.argmax(-1)).cpu()
+        scores = {"kl": kl, "loss": loss, "changed": changed}
+        blocks = {
+            key: [float(f"{block.double().mean():.6g}") for block in x.split(p.block)]
+            for key, x in scores.items()
+        }
+        return {"bits": bits_per_value(cache), **blocks}
+
+    def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
+        """For each method: bits, three means with their intervals, and the (windows, blocks) behind them.
+
+        `perplexity_change` is relative to the plain cache, and `changed` is the share of positions at which
+        the likeliest next token is another one.
+        """
+        windows, methods = range(self.protocol.windows), {}
+        plain = np.ravel([computed[f"{window} {FULL}"]["loss"] for window in windows])
+        for name in self.methods:
+            rows = [computed[f"{window} {name}"] for window in windows]
+            blocks = {key: np.array([row[key] for row in rows]) for key in ("kl", "loss", "changed")}
+            rise: dict[str, Any] = dict(paired_interval(blocks["loss"].ravel(), plain))
+            methods[name] = {
+                "bits": np.mean([row["bits"] for row in rows]),
+                "kl": mean_interval(blocks["kl"].ravel()),
+                "perplexity": np.exp(blocks["loss"].mean()),
+                "perplexity_change": {key: np.expm1(value) for key, value in rise.items()},
+                "changed": mean_interval(blocks["changed"].ravel()),
+                "blocks": blocks,
+            }
+        return {"protocol": asdict(self.protocol), "methods": methods}
+
+    @staticmethod
+    def figures(result: dict[str, Any]) -> dict[str, Figure]:
+        return {"quality": report.against_bits(result["summary"]["methods"])}
+
+    @staticmethod
+    def tables(result: dict[str, Any]) -> dict[str, Table]:
+        return {"quality": report.table(result)}
+
+
+def _pair(name: str, seed: int) -> Recipe:
+    keys, _, values = name.partition("/")
+    return Recipe(keys=keys, values=values, seed=seed)
