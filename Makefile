@@ -32,8 +32,8 @@ _build/book.stamp: $(SOURCES) .venv/model.stamp
 labs: .venv/installed.stamp
 	$(BIN)/python labs/build.py
 
-scoreboard:
-	$(PYTHON) -m book.verdicts
+scoreboard: .venv/installed.stamp
+	$(BIN)/python -m book.verdicts
 
 test: lint setup
 	$(BIN)/pytest --ignore tests/site

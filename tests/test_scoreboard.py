@@ -10,10 +10,11 @@ import pytest
 from markdown_it import MarkdownIt
 from myst_parser.mdit_to_docutils.base import default_slugify
 
-from book.verdicts import applications, distortion, targets
+from book.verdicts import applications, targets
 from book.verdicts.errata import ERRATA
 from book.verdicts.page import PARTS, assess, page
 from book.verdicts.row import DIFFERS, MET, MISSED, NOT_RUN, REPRODUCED, SMALLER
+from tq import TrellisQuantizer
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "book/scoreboard.md").read_text(encoding="utf-8")
@@ -70,22 +71,8 @@ def test_every_theorem_figure_table_and_erratum_is_there():
     assert all(erratum.section or "second-hand" in erratum.text for erratum in ERRATA)
 
 
-def test_constants_are_those_of_the_package():
-    from tq import TrellisQuantizer
-    from tq.experiments.distortion import report as distortion_report
-    from tq.experiments.index_time import report as index_time_report
-    from tq.experiments.longbench import report as longbench_report
-    from tq.experiments.needle import report as needle_report
-
+def test_the_trellis_is_judged_at_its_default_number_of_states():
     assert signature(TrellisQuantizer).parameters["states"].default == targets.STATES
-    assert needle_report.QUOTED == applications.FIGURE_4
-    assert {name: row[-1] for name, row in longbench_report.QUOTED.items()} == applications.TABLE_1
-    for ours, theirs in ("mse", "TurboQuant"), ("pq", "PQ"), ("rabitq", "RaBitQ"):
-        assert index_time_report.QUOTED[theirs] == applications.TABLE_2[ours]
-    assert distortion_report.GROUPS == distortion.GROUPS
-    assert distortion_report.QUOTED["d_mse"][:4] == distortion.FIGURE_3B
-    for name, points in distortion.FIGURE_3A.items():
-        assert distortion_report.QUOTED[f"d_prod of {name}"][:4] == points
 
 
 @pytest.mark.parametrize(

@@ -4,33 +4,20 @@ from typing import Any
 
 from book.verdicts.evidence import Evidence, model_of, pick
 from book.verdicts.row import NOT_RUN, Finding, Part, interval, judge, listed, on_text, rise
+from tq.experiments import paper
 
 ROWS = Part()
 CHAPTER = "09_paper_long_context"
 PAPER_MODEL = "Llama-3.1-8B"
 
-# Quoted, not measured, under our names for the paper's methods.
-FIGURE_4 = {
-    "full": 0.997,
-    "paper-3.5": 0.997,
-    "polarquant": 0.995,
-    "kivi-2": 0.981,
-    "pyramidkv": 0.895,
-    "snapkv": 0.858,
-}
+# The paper's scores in the order in which the page lists them, and its times under our names for the methods.
+FIGURE_4 = dict(sorted(paper.FIGURE_4.items(), key=lambda item: -item[1]))
 TABLE_1 = {
-    "full": 50.06,
-    "paper-3.5": 50.06,
-    "paper-2.5": 49.44,
-    "polarquant": 49.78,
-    "kivi-4": 50.16,
-    "kivi-2": 48.50,
+    name: paper.TABLE_1[name][-1]
+    for name in ("full", "paper-3.5", "paper-2.5", "polarquant", "kivi-4", "kivi-2")
 }
-TABLE_2 = {
-    "mse": {200: 0.0007, 1536: 0.0013, 3072: 0.0021},
-    "pq": {200: 37.04, 1536: 239.75, 3072: 494.42},
-    "rabitq": {200: 597.25, 1536: 2267.59, 3072: 3957.19},
-}
+TABLE_2 = {"mse": paper.TABLE_2["TurboQuant"], "pq": paper.TABLE_2["PQ"], "rabitq": paper.TABLE_2["RaBitQ"]}
+GLOVE_AT_TWO_BITS = {name: recalls[0] for name, recalls in paper.FIGURE_5["glove-200"][2].items()}
 SETS = {"glove": "GloVe", "sentences": "sentences", "openai": "OpenAI embeddings"}
 
 
@@ -136,7 +123,9 @@ def neutrality(evidence: Evidence) -> Finding:
 @ROWS.row(
     "Figure 5: recall in search",
     'TurboQuant "consistently outperforms both Product Quantization and RabitQ in terms of recall ratio". '
-    "On GloVe at two bits, recall 1@1 is 0.547 against 0.491 and 0.486.",
+    + "On GloVe at two bits, recall 1@1 is {TurboQuant} against {PQ} and {RaBitQ}.".format(
+        **GLOVE_AT_TWO_BITS
+    ),
     "Algorithm 1's recall 1@1 is at least that of both rivals, on every set at both widths.",
     ("10_paper_search", "Figure 5, measured again"),
     "The rivals are faiss's, and the sets are not the paper's. The stored scale explains most of the gap.",
@@ -172,10 +161,17 @@ def _quoted_ratios(rival: str) -> list[float]:
     return [TABLE_2[rival][dim] / seconds for dim, seconds in TABLE_2["mse"].items()]
 
 
+def _quoted_range(rival: str, step: int) -> str:
+    """The least and the greatest of those ratios, each rounded to a multiple of `step`."""
+    ratios = [round(ratio / step) * step for ratio in _quoted_ratios(rival)]
+    return f"{min(ratios):,} to {max(ratios):,}"
+
+
 @ROWS.row(
     "Table 2: the time to index",
     f"At widths 200, 1,536 and 3,072 TurboQuant takes {listed(TABLE_2['mse'].values())} seconds. By the "
-    "table's figures PQ takes 53,000 to 235,000 times as long, and RaBitQ 850,000 to 1,900,000 times.",
+    f"table's figures PQ takes {_quoted_range('pq', 1000)} times as long, and RaBitQ "
+    f"{_quoted_range('rabitq', 50_000)} times.",
     "On equal hardware, each of the six ratios is at least a tenth of the paper's.",
     ("10_paper_search", "Table 2, on one machine"),
     "Having no training is a real gain. The paper's ratios also compare a GPU with a CPU (erratum 7).",

@@ -7,16 +7,17 @@ from typing import Any
 
 from book.verdicts.evidence import Evidence, pick
 from book.verdicts.row import REPRODUCED, Finding, Part, judge, listed
+from tq.experiments import paper
 
 THEOREMS, FIGURES = Part(), Part()
 CEILING = math.sqrt(3) * math.pi / 2
 CHAPTER = "08_paper_distortion"
 
-# Quoted, not measured: Theorem 1's values with the unit of their last digit, and points read from Figure 3.
-PRINTED = ((0.36, 0.01), (0.117, 0.001), (0.03, 0.01), (0.009, 0.001))
-FIGURE_3B = (0.363, 0.117, 0.0345, 0.0095)
-FIGURE_3A = {"prod": (3.68e-4, 1.35e-4, 4.36e-5, 1.28e-5), "mse": (1.68e-3, 2.28e-4, 3.59e-5, 7.3e-6)}
-GROUPS = (0.01, 0.06, 0.10, 0.17)
+# The unit of the last digit of each value that Theorem 1 prints.
+UNITS = [10.0 ** -len(str(value).partition(".")[2]) for value in paper.THEOREM_1]
+# Figure 3 is judged at one to four bits.
+FIGURE_3A = {method: points[:4] for method, points in paper.FIGURE_3A.items()}
+FIGURE_3B = paper.FIGURE_3B[:4]
 
 
 def curve(result: dict[str, Any], method: str, quantity: str, view: str = "centred") -> list[float]:
@@ -51,7 +52,7 @@ def lemma_1(evidence: Evidence) -> Finding:
 @THEOREMS.row(
     "Theorem 1: the squared error",
     "Algorithm 1's squared error is at most 2.72 · 4⁻ᵇ at b bits. "
-    f"At one to four bits it is about {listed(value for value, _ in PRINTED)}.",
+    f"At one to four bits it is about {listed(paper.THEOREM_1)}.",
     "Every width is under the bound, and each printed value is right to one unit of its last digit.",
     ("04_distortion", "The ceiling"),
     "Theorem 4.1 proves the bound, and closes a gap in the paper's argument (erratum 5).",
@@ -60,7 +61,8 @@ def theorem_1(evidence: Evidence) -> Finding:
     result = evidence.record("distortion")
     errors = curve(result, "mse", "d_mse")
     share = max(4**b * error / CEILING for b, error in enumerate(errors, 1))
-    near = all(abs(error - value) <= unit for error, (value, unit) in zip(errors, PRINTED, strict=False))
+    cases = zip(errors, paper.THEOREM_1, UNITS, strict=False)
+    near = all(abs(error - value) <= unit for error, value, unit in cases)
     measured = f"{listed(errors[:4], '.3g')}. Up to {len(errors)} bits, at most {share:.0%} of the bound."
     return Finding(judge(share <= 1 and near), measured, on_vectors(result))
 
@@ -68,7 +70,7 @@ def theorem_1(evidence: Evidence) -> Finding:
 @THEOREMS.row(
     "Theorem 2: inner products",
     "Algorithm 2 is unbiased, and d times its squared error is at most 17.1 · 4⁻ᵇ. At one to four bits that "
-    "is about 1.57, 0.56, 0.18 and 0.047. At one bit this is Lemma 4, on QJL.",
+    f"is about {listed(paper.THEOREM_2)}. At one bit this is Lemma 4, on QJL.",
     "Every width is under the bound, and at two bits the mean error is under 1% of an inner product of 0.17.",
     ("05_qjl", "Algorithm 2: sketch what is left over"),
     "Theorem 5.4 proves it. The last of the four printed values is a slip (erratum 2).",
@@ -77,7 +79,7 @@ def theorem_2(evidence: Evidence) -> Finding:
     result = evidence.record("distortion")
     errors = [result["summary"]["dim"] * error for error in curve(result, "prod", "d_prod")]
     share = max(4**b * error / (2 * math.pi * CEILING) for b, error in enumerate(errors, 1))
-    bias = abs(_group_errors(result, "prod")[-1]) / GROUPS[-1]
+    bias = abs(_group_errors(result, "prod")[-1]) / paper.FIGURE_2_PRODUCTS[-1]
     measured = f"{listed(errors[:4], '.3g')}: at most {share:.0%} of the bound. "
     measured += f"The mean error is {bias:.1%} of the inner product."
     return Finding(judge(share <= 1 and bias < 0.01), measured, on_vectors(result))
@@ -119,8 +121,8 @@ def figure_1(evidence: Evidence) -> Finding:
 
 @FIGURES.row(
     "Figure 2: bias and the inner product",
-    f"At two bits, the bias of mse grows as the inner product goes through {listed(GROUPS, '.2f')}. "
-    "That of prod does not.",
+    "At two bits, the bias of mse grows as the inner product goes through "
+    f"{listed(paper.FIGURE_2_PRODUCTS, '.2f')}. That of prod does not.",
     "The mean error of mse rises at each step, and that of prod stays under a tenth of its last value.",
     (CHAPTER, "Figure 2: the bias grows with the inner product"),
     "The paper's caption says that the variance grows, and its text that the bias does. We find the bias.",

@@ -8,6 +8,7 @@ from book.verdicts.applications import slower
 from book.verdicts.distortion import FIGURE_3A, curve
 from book.verdicts.evidence import Evidence
 from book.verdicts.row import listed
+from tq.experiments import paper
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ ERRATA = (
         _sketch,
     ),
     Erratum(
-        "Theorem 2's 0.047 is too low",
-        "It is π/2 times the three-bit error, after that was rounded to 0.03.",
+        f"Theorem 2's {paper.THEOREM_2[3]} is too low",
+        f"It is π/2 times the three-bit error, after that was rounded to {paper.THEOREM_1[2]}.",
         ("05_qjl", "Erratum: 0.047 should be 0.054"),
         _rounding,
     ),
@@ -93,7 +94,8 @@ ERRATA = (
     ),
     Erratum(
         "The conference version differs",
-        "The ICLR version is reported to print 49.74 for Table 1's 49.44, to add a plot of speed-ups and to "
-        "drop Table 2. This is second-hand: we have not seen that version, and no cell can show it.",
+        f"The ICLR version is reported to print 49.74 for Table 1's {paper.TABLE_1['paper-2.5'][-1]}, to add "
+        "a plot of speed-ups and to drop Table 2. This is second-hand: we have not seen that version, and no "
+        "cell can show it.",
     ),
 )

@@ -1,7 +1,4 @@
-"""What a verdict may rest on: a recorded result, or what a chapter's cell printed.
-
-Importing `tq` would import torch, so the files are read with the standard library alone.
-"""
+"""What a verdict may rest on: a recorded result, or what a chapter's cell printed."""
 
 import json
 import re

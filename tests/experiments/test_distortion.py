@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from tq.course import recorded
+from tq.experiments import paper
 from tq.experiments.distortion import experiment as distortion
-from tq.experiments.distortion.report import GROUPS, QUOTED, curve
+from tq.experiments.distortion.report import curve
 from tq.experiments.runner import run
 
 MAX = np.array([0.3634, 0.1175, 0.03454, 0.009497, 0.002499])  # Max (1960), for a Gaussian
@@ -26,7 +27,7 @@ def test_the_errors_are_those_of_the_theory(smoke):
 def test_only_algorithm_1_is_biased_and_in_proportion_to_the_inner_product(smoke):
     methods = smoke["summary"]["views"]["given"]["methods"]
     for method, points in methods.items():
-        slope = np.polyfit(GROUPS, [group["mean"] for group in points[1]["groups"]], 1)[0]
+        slope = np.polyfit(paper.FIGURE_2_PRODUCTS, [group["mean"] for group in points[1]["groups"]], 1)[0]
         assert slope == pytest.approx(MAX[1] if method == "mse" else 0, abs=0.02)
 
 
@@ -49,7 +50,7 @@ def test_the_papers_inner_product_errors_are_drawn_only_at_its_width(smoke):
     for result, drawn in (smoke, False), (recorded("distortion"), True):
         figure = distortion.report.figure3(result, "centred")
         assert (
-            any(tuple(line.get_ydata()) == QUOTED["d_prod of mse"] for line in figure.axes[0].lines) == drawn
+            any(tuple(line.get_ydata()) == paper.FIGURE_3A["mse"] for line in figure.axes[0].lines) == drawn
         )
         plt.close(figure)
 
@@ -57,11 +58,11 @@ def test_the_papers_inner_product_errors_are_drawn_only_at_its_width(smoke):
 def test_the_recorded_run_matches_figure_3_within_5_percent_up_to_4_bits():
     result = recorded("distortion")
     for method, quantity, quoted in (
-        ("mse", "d_mse", "d_mse"),
-        ("prod-orthogonal", "d_prod", "d_prod of prod"),
+        ("mse", "d_mse", paper.FIGURE_3B),
+        ("prod-orthogonal", "d_prod", paper.FIGURE_3A["prod"]),
     ):
         ours = curve(result, "centred", method, quantity).mean(1)
-        assert ours[:4] == pytest.approx(QUOTED[quoted][:4], rel=0.05)
+        assert ours[:4] == pytest.approx(quoted[:4], rel=0.05)
 
 
 def test_the_recorded_run_can_be_repeated_on_the_real_vectors(data):

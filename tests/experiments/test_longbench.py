@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from tests.experiments.byte_model import byte_tokenizer, save_byte_model
+from tq.experiments import paper
 from tq.experiments.data import longbench as longbench_data
 from tq.experiments.data.files import read_jsonl
 from tq.experiments.data.longbench_tasks import TASKS, score
 from tq.experiments.data.sample import sample_text
 from tq.experiments.longbench import experiment as longbench
-from tq.experiments.longbench.report import CATEGORIES, QUOTED
+from tq.experiments.longbench.report import CATEGORIES
 from tq.experiments.runner import run
 
 ROW = {"input": "Who?", "context": sample_text()[:300], "answers": ["a nurse"], "all_classes": None}
@@ -72,7 +73,7 @@ def test_the_metrics_reproduce_published_scores(data):
 
 def test_the_quoted_averages_follow_from_13_tasks():
     weights = [sum(task.category == category for task in TASKS.values()) for category in CATEGORIES]
-    gaps = {name: np.average(row[1:-1], weights=weights) - row[-1] for name, row in QUOTED.items()}
+    gaps = {name: np.average(row[1:-1], weights=weights) - row[-1] for name, row in paper.TABLE_1.items()}
     assert max(map(abs, gaps.values())) < 0.02
 
 

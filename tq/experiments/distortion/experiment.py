@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from tq.experiments import paper
 from tq.experiments.data.files import locate
 from tq.experiments.data.vectors import dbpedia_files, read_vectors, split, unit
 from tq.experiments.distortion import report
@@ -110,7 +111,7 @@ class Distortion(Experiment):
 
     def _measure(self, quantizer: Quantizer, bits: int, stored: np.ndarray, queries: np.ndarray) -> dict:
         step = 2.0**-bits / (3 * quantizer.dim**0.5)  # a few bins to a standard deviation, at any width
-        every, groups = Errors(step), [Errors(step) for _ in report.GROUPS if bits == 2]
+        every, groups = Errors(step), [Errors(step) for _ in paper.FIGURE_2_PRODUCTS if bits == 2]
         q, squares = torch.from_numpy(queries).to(self.settings.device), 0.0
         for block in torch.from_numpy(stored).split(BLOCK):
             x = block.to(q.device)
@@ -119,7 +120,7 @@ class Distortion(Experiment):
             every.add(errors := (q @ residual.T).cpu().numpy())
             if groups:
                 products = (q @ x.T).cpu().numpy()
-                for centre, group in zip(report.GROUPS, groups, strict=True):
+                for centre, group in zip(paper.FIGURE_2_PRODUCTS, groups, strict=True):
                     group.add(errors[abs(products - centre) < report.GROUP_RADIUS])
         return {"d_mse": squares / len(stored), "errors": vars(every), "groups": [vars(g) for g in groups]}
 

@@ -8,21 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tq import theory
+from tq.experiments import paper
 from tq.experiments.harness.table import Table
 from tq.experiments.style import colour
 
 BITS = (1, 2, 3, 4, 5)
-# Figure 2's average inner products. The paper does not say how it formed the groups: ours are the pairs
-# whose true inner product lies within the radius.
-GROUPS, GROUP_RADIUS = (0.01, 0.06, 0.10, 0.17), 0.01
-
-# Quoted, not measured: read from the plot of Figure 3 in arXiv:2504.19874v1.
-QUOTED_DIM = 1536
-QUOTED = {
-    "d_mse": (0.363, 0.117, 0.0345, 0.0095, 0.0027),
-    "d_prod of prod": (3.68e-4, 1.35e-4, 4.36e-5, 1.28e-5, 3.5e-6),
-    "d_prod of mse": (1.68e-3, 2.28e-4, 3.59e-5, 7.3e-6, 2.0e-6),
-}
+# The paper does not say how it formed Figure 2's groups. Ours are the pairs whose true inner product lies
+# within this radius of the group's average.
+GROUP_RADIUS = 0.01
 LABELS = {
     "prod": "prod, Gaussian sketch",
     "prod-orthogonal": "prod, orthogonal sketch",
@@ -82,7 +75,7 @@ def figure2(result: dict[str, Any], view: str) -> Figure:
     """The same at 2 bits, for pairs grouped by their true inner product."""
     methods = result["summary"]["views"][view]["methods"]
     panels = {method: points[BITS.index(2)]["groups"] for method, points in methods.items()}
-    headings = [rf"$\langle q, x\rangle \approx {centre:.2f}$" for centre in GROUPS]
+    headings = [rf"$\langle q, x\rangle \approx {centre:.2f}$" for centre in paper.FIGURE_2_PRODUCTS]
     return _histograms(_describe(result, view) + ", 2 bits", panels, headings)
 
 
@@ -101,10 +94,11 @@ def figure3(result: dict[str, Any], view: str) -> Figure:
     if "mse" in methods:
         _draw_curve(right, "mse", curve(result, view, "mse", "d_mse"))
     quoted: dict[str, Any] = {"ms": 9, "mfc": "none", "ls": "", "color": colour("quoted")}
-    if dim == QUOTED_DIM:  # D_prod depends on the width, so at any other the paper's points do not apply
-        left.plot(BITS, QUOTED["d_prod of prod"], marker="o", label="paper's prod (quoted)", **quoted)
-        left.plot(BITS, QUOTED["d_prod of mse"], marker="s", **quoted)
-    right.plot(BITS, QUOTED["d_mse"], marker="s", label="paper's mse (quoted)", **quoted)
+    # D_prod depends on the width, so at any other width the paper's points do not apply.
+    if dim == paper.FIGURE_3_DIM:
+        left.plot(BITS, paper.FIGURE_3A["prod"], marker="o", label="paper's prod (quoted)", **quoted)
+        left.plot(BITS, paper.FIGURE_3A["mse"], marker="s", **quoted)
+    right.plot(BITS, paper.FIGURE_3B, marker="s", label="paper's mse (quoted)", **quoted)
     bound: dict[str, Any] = {"color": colour("bound"), "lw": 1}
     left.plot(BITS, [theory.prod_upper_bound(dim, bits) for bits in BITS], "--", **bound)
     left.plot(BITS, [theory.prod_lower_bound(dim, bits) for bits in BITS], ":", **bound)
@@ -130,7 +124,7 @@ def table(result: dict[str, Any], view: str) -> Table:
     """Figure 3's numbers beside the paper's. Its D_prod is shown only at its own width."""
     dim, rows = result["summary"]["dim"], []
     for method, points in result["summary"]["views"][view]["methods"].items():
-        theirs = QUOTED.get(f"d_prod of {method.removesuffix('-orthogonal')}")
+        theirs = paper.FIGURE_3A.get(method.removesuffix("-orthogonal"))
         for i, point in enumerate(points):
             scaled = dim * np.array(point["d_prod"])
             rows.append(
@@ -139,10 +133,10 @@ def table(result: dict[str, Any], view: str) -> Table:
                     point["bits"],
                     f"{point['stored_bits']:.3f}",
                     _digits(np.mean(point["d_mse"])),
-                    f"{QUOTED['d_mse'][i]:g}" if method == "mse" else "",
+                    f"{paper.FIGURE_3B[i]:g}" if method == "mse" else "",
                     _digits(scaled.mean()),
                     f"{_digits(scaled.min())} to {_digits(scaled.max())}",
-                    _digits(dim * theirs[i]) if theirs and dim == QUOTED_DIM else "",
+                    _digits(dim * theirs[i]) if theirs and dim == paper.FIGURE_3_DIM else "",
                 ]
             )
     header = ["Method", "b", "Stored bits", "D_mse", "Paper", "d · D_prod", "Range", "Paper"]

@@ -5,15 +5,9 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
+from tq.experiments import paper
 from tq.experiments.harness.table import Table
 from tq.experiments.recall.report import LABELS, colour
-
-# Quoted, not measured: Table 2 of arXiv:2504.19874v1, in seconds for 100,000 vectors at 4 bits, by width.
-QUOTED = {
-    "PQ": {200: 37.04, 1536: 239.75, 3072: 494.42},
-    "RaBitQ": {200: 597.25, 1536: 2267.59, 3072: 3957.19},
-    "TurboQuant": {200: 0.0007, 1536: 0.0013, 3072: 0.0021},
-}
 
 
 def timings(result: dict[str, Any], bits: int = 4) -> dict[int, dict[str, dict[str, Any]]]:
@@ -44,7 +38,7 @@ def table2(result: dict[str, Any], step: str = "index") -> Table:
     ]
     if step == "setup":
         return Table(header, rows, f"Seconds of set-up, which needs no data. {_conditions(result)}")
-    for label, times in QUOTED.items():
+    for label, times in paper.TABLE_2.items():
         if times.keys() & widths.keys():
             rows.append([f"{label}, quoted, for 100,000 vectors", *(str(times.get(d, "")) for d in widths)])
     return Table(header, rows, f"Seconds to train, rotate and encode at 4 bits. {_conditions(result)}")

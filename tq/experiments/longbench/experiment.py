@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from tq.experiments import paper
 from tq.experiments.data import longbench as data
 from tq.experiments.data.longbench_tasks import EVERY_TASK, OWN, TASKS, first_line, score
 from tq.experiments.experiment import Experiment, optional
@@ -50,7 +51,7 @@ class LongBench(Experiment):
     def defaults(scale: str) -> dict[str, Any]:
         return {
             "model": "meta-llama/Llama-3.1-8B-Instruct" if scale == "paper" else DEFAULT_MODEL,
-            "methods": (*report.QUOTED, *(("book-2", "book-3", "book-4") if scale == "small" else ())),
+            "methods": (*paper.TABLE_1, *(("book-2", "book-3", "book-4") if scale == "small" else ())),
             "data": None,
             "seed": 0,
             "device": None,

@@ -5,20 +5,12 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
+from tq.experiments import paper
 from tq.experiments.data.longbench_tasks import TASKS
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, method_colour
 
 CATEGORIES = tuple(dict.fromkeys(task.category for task in TASKS.values()))
-# Quoted, not measured: Table 1 of arXiv:2504.19874v1, on Llama-3.1-8B-Instruct. Bits, categories, average.
-QUOTED = {
-    FULL: (16, 45.29, 45.16, 26.55, 68.38, 59.54, 46.28, 50.06),
-    "kivi-2": (3, 43.38, 37.99, 27.16, 68.38, 59.50, 44.68, 48.50),
-    "kivi-4": (5, 45.04, 45.70, 26.47, 68.57, 59.55, 46.41, 50.16),
-    "polarquant": (3.9, 45.18, 44.48, 26.23, 68.25, 60.07, 45.24, 49.78),
-    "paper-2.5": (2.5, 44.16, 44.96, 24.80, 68.01, 59.65, 45.76, 49.44),
-    "paper-3.5": (3.5, 45.01, 45.31, 26.00, 68.63, 59.95, 46.17, 50.06),
-}
 
 
 def _model(result: dict[str, Any]) -> str:
@@ -29,7 +21,7 @@ def quoted_table() -> Table:
     """The paper's own numbers, under our names for its methods."""
     return Table(
         ["Method", "Bits", *CATEGORIES, "Average"],
-        [[name, bits, *(f"{x:.2f}" for x in scores)] for name, (bits, *scores) in QUOTED.items()],
+        [[name, bits, *(f"{x:.2f}" for x in scores)] for name, (bits, *scores) in paper.TABLE_1.items()],
         "Quoted from the paper's Table 1, not measured: Llama-3.1-8B-Instruct on LongBench-E's 13 tasks.",
     )
 

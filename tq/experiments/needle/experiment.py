@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from tq.experiments import paper
 from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.haystack import Haystack, word_share
 from tq.experiments.data.sample import sample_text
@@ -58,7 +59,7 @@ class Needle(Experiment):
         ours = ("book-2", "book-3", "book-4") if scale == "small" else ()
         return {
             "model": "meta-llama/Llama-3.1-8B-Instruct" if scale == "paper" else DEFAULT_MODEL,
-            "methods": (*report.QUOTED, *ours),
+            "methods": (*paper.FIGURE_4, *ours),
             "data": None,
             "seed": 0,
             "device": None,

@@ -6,19 +6,9 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.figure import Figure
 
+from tq.experiments import paper
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, method_colour
-
-# Quoted, not measured: Figure 4 of arXiv:2504.19874v1, on Llama-3.1-8B-Instruct. It names no bit widths, so
-# KIVI and TurboQuant go under the widest settings of its Table 1 that fit in a quarter of 16 bits.
-QUOTED = {
-    "snapkv": 0.858,
-    "pyramidkv": 0.895,
-    "kivi-2": 0.981,
-    "polarquant": 0.995,
-    FULL: 0.997,
-    "paper-3.5": 0.997,
-}
 
 
 def _model(result: dict[str, Any]) -> str:
@@ -38,7 +28,7 @@ def _change(name: str, method: dict[str, Any]) -> str:
 def heat_maps(result: dict[str, Any]) -> Figure:
     """A panel for each method, those of the paper first and in its order."""
     task = result["summary"]["needle"]
-    names = [name for name in dict.fromkeys((*QUOTED, *task["methods"])) if name in task["methods"]]
+    names = [name for name in dict.fromkeys((*paper.FIGURE_4, *task["methods"])) if name in task["methods"]]
     lengths, depths, rows = task["lengths"], task["depths"], -(-len(names) // 3)
     figure, axes = plt.subplots(rows, 3, figsize=(7.5, 0.8 + 1.75 * rows), squeeze=False)
     for ax, name in zip(axes.flat, names, strict=False):
@@ -82,7 +72,7 @@ def needle_table(result: dict[str, Any]) -> Table:
             f"{method['bits'][0]:.2f} to {method['bits'][-1]:.2f}",
             f"{method['score']['mean']:.2f}",
             _change(name, method),
-            QUOTED.get(name, ""),
+            paper.FIGURE_4.get(name, ""),
         ]
         for name, method in task["methods"].items()
     ]

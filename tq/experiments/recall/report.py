@@ -5,39 +5,12 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
+from tq.experiments import paper
 from tq.experiments.harness.table import Table
 from tq.experiments.style import COLOURS, GREY
 
 BITS, KS = (2, 4), (1, 2, 4, 8, 16, 32, 64)
 
-# Quoted, not measured: recall 1@k read from the plot of Figure 5 in arXiv:2504.19874v1, by set, bits and
-# method. The paper does not say which of its algorithms "TurboQuant" is.
-QUOTED: dict[str, dict[int, dict[str, tuple[float, ...]]]] = {
-    "glove-200": {
-        2: {
-            "TurboQuant": (0.547, 0.702, 0.829, 0.915, 0.959, 0.985, 0.995),
-            "PQ": (0.491, 0.636, 0.762, 0.859, 0.922, 0.962, 0.985),
-            "RaBitQ": (0.486, 0.646, 0.793, 0.881, 0.940, 0.980, 0.988),
-        },
-        4: {
-            "TurboQuant": (0.862, 0.963, 0.993, 1, 1, 1, 1),
-            "PQ": (0.819, 0.940, 0.989, 0.999, 1, 1, 1),
-            "RaBitQ": (0.801, 0.939, 0.977, 0.999, 1, 1, 1),
-        },
-    },
-    "dbpedia-1536": {
-        2: {
-            "TurboQuant": (0.896, 0.981, 0.999),
-            "PQ": (0.876, 0.963, 0.994),
-            "RaBitQ": (0.854, 0.965, 0.998),
-        },
-        4: {"TurboQuant": (0.970, 0.998, 1), "PQ": (0.963, 0.999, 1), "RaBitQ": (0.928, 0.989, 0.996)},
-    },
-    "dbpedia-3072": {
-        2: {"TurboQuant": (0.903, 0.984, 1), "PQ": (0.888, 0.975, 0.998), "RaBitQ": (0.866, 0.965, 0.988)},
-        4: {"TurboQuant": (0.972, 0.999, 1), "PQ": (0.962, 0.999, 1), "RaBitQ": (0.940, 1, 1)},
-    },
-}
 LABELS = {
     "mse": "mse",
     "prod": "prod",
@@ -91,7 +64,7 @@ def figure5(result: dict[str, Any]) -> Figure:
                 marker = CURVES.get(method, ".")
                 ax.plot(KS, point["recall"], marker=marker, ms=4, lw=1.2, color=shade, label=LABELS[method])
             for (label, values), marker in zip(
-                QUOTED.get(name, {}).get(bits, {}).items(), "osD", strict=False
+                paper.FIGURE_5.get(name, {}).get(bits, {}).items(), "osD", strict=False
             ):
                 ax.plot(KS[: len(values)], values, marker, mfc="none", color=GREY, label=f"{label}, quoted")
             ax.set_xscale("log", base=2)
