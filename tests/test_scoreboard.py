@@ -6,15 +6,19 @@ import shutil
 from inspect import signature
 from pathlib import Path
 
+import nbformat
 import pytest
 from markdown_it import MarkdownIt
 from myst_parser.mdit_to_docutils.base import default_slugify
+from nbclient import NotebookClient
 
 from book.verdicts import applications, targets
 from book.verdicts.errata import ERRATA
+from book.verdicts.evidence import Evidence
 from book.verdicts.page import PARTS, assess, page
 from book.verdicts.row import DIFFERS, MET, MISSED, NOT_RUN, REPRODUCED, SMALLER
 from tq import TrellisQuantizer
+from tq.course.scoreboard import METADATA_KEY
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "book/scoreboard.md").read_text(encoding="utf-8")
@@ -39,6 +43,14 @@ def change(root, record, path, value):
         place = place[key]
     place[last] = value
     file.write_text(json.dumps(result))
+
+
+def edit_chapter(root, name, old, new):
+    """Put a copy of a chapter under `root`, with every match of `old` replaced in its file."""
+    text, count = re.subn(old, new, (ROOT / f"notebooks/{name}.ipynb").read_text(encoding="utf-8"))
+    assert count
+    (root / "notebooks").mkdir()
+    (root / f"notebooks/{name}.ipynb").write_text(text, encoding="utf-8")
 
 
 def anchors(path):
@@ -110,6 +122,48 @@ def test_only_the_papers_model_can_reproduce_its_scores(copy, row, record, path,
     assert verdict(row, copy) == REPRODUCED
     change(copy, record, f"summary/{path.format('paper-3.5')}", 0)
     assert verdict(row, copy) == DIFFERS
+
+
+@pytest.mark.parametrize(
+    ("row", "chapter", "name", "value", "before", "after"),
+    [
+        ("theorem_3", "04_distortion", "circle_error", 0.07, DIFFERS, REPRODUCED),
+        ("turbo_sizes", "11_three_bits", "turbo4_bits", 4.5, REPRODUCED, DIFFERS),
+        ("bytes_a_token", "11_three_bits", "bytes_a_token", 2**17, REPRODUCED, DIFFERS),
+        ("longest_context", "11_three_bits", "longest_turbo3", 500_000, REPRODUCED, DIFFERS),
+        ("million_tokens", "11_three_bits", "million_gib_turbo3", 9.5, DIFFERS, REPRODUCED),
+    ],
+)
+def test_a_chapters_named_result_decides_the_verdict(tmp_path, row, chapter, name, value, before, after):
+    assert verdict(row, ROOT) == before
+    edit_chapter(tmp_path, chapter, rf'"{name}": [\d.]+', f'"{name}": {value}')
+    assert verdict(row, tmp_path) == after
+
+
+def test_rewording_what_a_chapter_prints_changes_nothing(tmp_path):
+    edit_chapter(tmp_path, "04_distortion", "16 arcs: ", "sixteen arcs leave 9")
+    assert assess(ROWS["theorem_3"], tmp_path) == assess(ROWS["theorem_3"], ROOT)
+
+
+@pytest.mark.parametrize(
+    ("new_name", "message"),
+    [("other", "no result named 'circle_error' .*other"), ("codebooks", "two results named 'codebooks'")],
+)
+def test_a_missing_or_repeated_name_is_an_error(tmp_path, new_name, message):
+    edit_chapter(tmp_path, "04_distortion", '"circle_error":', f'"{new_name}":')
+    with pytest.raises(ValueError, match=rf"notebooks/04_distortion\.ipynb saves {message}"):
+        page(tmp_path)
+
+
+def test_a_result_saved_in_a_kernel_shows_nothing_and_is_read_back_exactly(tmp_path):
+    source = "import torch, tq.course\ntq.course.for_scoreboard(third=1 / 3, count=torch.tensor(7))"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    NotebookClient(notebook).execute(cwd=ROOT)
+    (output,) = notebook.cells[0].outputs
+    assert output.data == {} and list(output.metadata) == [METADATA_KEY]
+    (tmp_path / "notebooks").mkdir()
+    nbformat.write(notebook, tmp_path / "notebooks/13_new.ipynb")
+    assert Evidence(tmp_path).chapter("13_new", "count", "third") == [7, 1 / 3]
 
 
 def test_without_evidence_nothing_is_run(tmp_path):

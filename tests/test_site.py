@@ -50,6 +50,7 @@ def build_one_page(book, figure="1.1"):
         new_code_cell(PLOT, metadata={"tags": ["hide-input"]}),
         new_code_cell("# @title Solution to Exercise 1.1\nprint(6 * 7)", metadata={"tags": ["hide-cell"]}),
         new_code_cell("import ipywidgets\nprint('<b>reply</b>')\nipywidgets.Button()"),
+        new_code_cell("from tq.course import for_scoreboard\nfor_scoreboard(unseen=1 / 7)"),
         new_markdown_cell(f"### Only in the deck: $a<b$\n\n[Figure {figure}]", metadata=SLIDE),
     ]
     kernel = {"name": "python3", "display_name": "Python 3"}
@@ -116,6 +117,7 @@ def test_page_has_alt_text_named_folds_and_maths_but_no_outside_link_without_an_
     assert "_static/mathjax/tex-chtml.js" in html
     assert re.findall(r'(?:href|src)="(?:https?:)?//[^"]*', html) == []
     assert "&lt;b&gt;reply&lt;/b&gt;" in html and "widget-view+json" not in html
+    assert "unseen" in html and "0.142857" not in html
 
     deck = (book / "_build/html/slides/page.html").read_text(encoding="utf-8")
     assert 'href="../slides/page.html"' in html and "Only in the deck" not in html

@@ -50,7 +50,8 @@ def near_optimal(evidence: Evidence) -> Finding:
     "The forks' layouts vary between versions.",
 )
 def turbo_sizes(evidence: Evidence) -> Finding:
-    found = [evidence.printed(CHAPTER, f"turbo{b}, head size 128:#, or# times") for b in (3, 4)]
+    sizes = evidence.chapter(CHAPTER, "turbo3_bits", "turbo4_bits")
+    found = [[round(bits, 2), round(16 / bits, 1)] for bits in sizes]
     measured = "; ".join(f"{bits} bits, {factor} times smaller" for bits, factor in found) + "."
     on = "Arithmetic, with a 32-bit scale for a head of 128."
     return Finding(judge(found == [[3.25, 4.9], [4.25, 3.8]]), measured, on)

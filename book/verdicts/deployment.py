@@ -6,6 +6,7 @@ from book.verdicts.evidence import Evidence, pick
 from book.verdicts.row import NOT_RUN, REPRODUCED, Finding, Part, judge, listed
 
 ROWS = Part()
+K = 1024
 CROSSING = ("07_speed", "Where the curves cross")
 PLANNED = "The memory planner, which needs a model's shape and no weights."
 
@@ -18,7 +19,8 @@ PLANNED = "The memory planner, which needs a model's shape and no weights."
     "The model is a hybrid, and only its attention layers count.",
 )
 def bytes_a_token(evidence: Evidence) -> Finding:
-    size, total = evidence.printed(CHAPTER, "attention layers:# KiB a token\n32K tokens:# GiB")
+    (nbytes,) = evidence.chapter(CHAPTER, "bytes_a_token")
+    size, total = nbytes / K, nbytes * 32 * K / K**3
     return Finding(judge(size == 64), f"{size:g} KiB a token, and {total:g} GiB at 32K tokens.", PLANNED)
 
 
@@ -30,7 +32,7 @@ def bytes_a_token(evidence: Evidence) -> Finding:
     "GB must mean GiB and K 1,024, and the weights come on top.",
 )
 def longest_context(evidence: Evidence) -> Finding:
-    plain, packed = (evidence.printed(CHAPTER, f"{x}#K tokens")[0] for x in ("bfloat16", "turbo3"))
+    plain, packed = (round(x / K) for x in evidence.chapter(CHAPTER, "longest_plain", "longest_turbo3"))
     return Finding(judge((plain, packed) == (109, 536)), f"{plain:g}K and {packed:g}K tokens.", PLANNED)
 
 
@@ -42,7 +44,7 @@ def longest_context(evidence: Evidence) -> Finding:
     "The figure needs fewer bits, or another model.",
 )
 def million_tokens(evidence: Evidence) -> Finding:
-    three, fewer = (evidence.printed(CHAPTER, f"{x} on the 27B model:#")[0] for x in ("turbo3", "paper-2.5"))
+    three, fewer = (round(x, 1) for x in evidence.chapter(CHAPTER, "million_gib_turbo3", "million_gib_paper"))
     measured = f"{three} GiB under `turbo3`, and {fewer} GiB under `paper-2.5`."
     return Finding(judge(three <= 9.6), measured, PLANNED, "at 64 KB a token")
 

@@ -94,8 +94,8 @@ def theorem_2(evidence: Evidence) -> Finding:
     "in high dimensions, so the paper's conclusion survives (erratum 4).",
 )
 def theorem_3(evidence: Evidence) -> Finding:
-    (error,) = evidence.printed("04_distortion", "16 arcs:#")
-    measured = f"Sixteen equal arcs leave {error}, where the bound is {4**-2}."
+    (error,) = evidence.chapter("04_distortion", "circle_error")
+    measured = f"Sixteen equal arcs leave {error:.4f}, where the bound is {4**-2}."
     return Finding(judge(error >= 4**-2), measured, "The circle: d = 2 and b = 2.", "as stated")
 
 

@@ -30,8 +30,8 @@ def _rounding(evidence: Evidence) -> str:
 
 
 def _limit(evidence: Evidence) -> str:
-    cases, largest = evidence.printed("04_distortion", "largest of# cases:#")
-    return f"Over {cases:g} codebooks, 4ᵇ times the error is at most {largest}, against the bound's 2.72."
+    cases, largest = evidence.chapter("04_distortion", "codebooks", "largest_ratio")
+    return f"Over {cases:g} codebooks, 4ᵇ times the error is at most {largest:.3f}, against the bound's 2.72."
 
 
 def _hardware(evidence: Evidence) -> str:

@@ -1,9 +1,10 @@
-"""What a verdict may rest on: a recorded result, or what a chapter's cell printed."""
+"""What a verdict may rest on: a recorded result, or a number that a chapter saved under a name."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
+
+from tq.course.scoreboard import METADATA_KEY
 
 FORMAT = 1
 
@@ -42,17 +43,23 @@ class Evidence:
             raise Missing(f"fewer than two models have a quality record with {' and '.join(wanted)}")
         return found
 
-    def chapter(self, name: str) -> str:
-        """All that a chapter's cells printed."""
-        cells = _read(self.root / "notebooks" / f"{name}.ipynb")["cells"]
-        self.commands.append(f"pytest --nbval-lax --nbval-current-env notebooks/{name}.ipynb")
-        return "".join("".join(out.get("text", "")) for cell in cells for out in cell.get("outputs", []))
-
-    def printed(self, name: str, pattern: str) -> list[float]:
-        """The numbers that a chapter printed where `pattern`, a regular expression, has a `#`."""
-        if not (match := re.search(pattern.replace("#", r" *(\d+(?:\.\d+)?)"), self.chapter(name))):
-            raise ValueError(f"notebooks/{name}.ipynb prints nothing like {pattern!r}")
-        return [float(number) for number in match.groups()]
+    def chapter(self, name: str, *wanted: str) -> list[float]:
+        """Rest on a chapter, and return the `wanted` numbers that its cells gave to `for_scoreboard`."""
+        path = f"notebooks/{name}.ipynb"
+        outputs = [out for cell in _read(self.root / path)["cells"] for out in cell.get("outputs", [])]
+        self.commands.append(f"pytest --nbval-lax --nbval-current-env {path}")
+        saved: dict[str, float] = {}
+        for output in outputs:
+            for key, value in output.get("metadata", {}).get(METADATA_KEY, {}).items():
+                if key in saved:
+                    raise ValueError(f"{path} saves two results named {key!r}: rename one")
+                saved[key] = value
+        if absent := [key for key in wanted if key not in saved]:
+            raise ValueError(
+                f"{path} saves no result named {absent[0]!r} (it has {', '.join(saved) or 'none'}): call "
+                f"for_scoreboard({absent[0]}=...) in a cell, then run the notebook and save it"
+            )
+        return [saved[key] for key in wanted]
 
 
 def pick(methods: dict[str, Any], *wanted: str) -> list[Any]:

@@ -4,6 +4,7 @@ from tq.course.figures import show
 from tq.course.inside import attention_inputs
 from tq.course.playground import playground
 from tq.course.recorded import recorded
+from tq.course.scoreboard import for_scoreboard
 from tq.course.sliders import slider
 from tq.experiments.data.sample import sample_text
 from tq.experiments.harness.models import DEFAULT_MODEL, cache_argument, load_model, pick_device, pick_dtype
@@ -14,6 +15,7 @@ __all__ = [
     "attention_inputs",
     "cache_argument",
     "colour",
+    "for_scoreboard",
     "load_model",
     "pick_device",
     "pick_dtype",
