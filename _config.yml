@@ -32,6 +32,7 @@ sphinx:
   # Without this, html_theme_options below would replace the repository's settings.
   recursive_update: true
   config:
+    # A "*" stops at a slash, so the unfinished labs in notebooks/labs are neither built nor executed.
     include_patterns: ["book/*.md", "notebooks/*.ipynb"]
     # A part of _toc.yml may be empty. A page that is in no part is still an error.
     suppress_warnings: [etoc.glob, myst.domains]

@@ -52,7 +52,8 @@ def rewritten(path: Path, address: str) -> str:
 
 
 def main(address: str) -> None:
-    paths = [ROOT / "_config.yml", *sorted(ROOT.glob("notebooks/*.ipynb")), *ROOT.glob("labs/*.ipynb")]
+    paths = [ROOT / "_config.yml", *sorted(ROOT.glob("notebooks/*.ipynb"))]
+    paths += sorted(ROOT.glob("notebooks/labs/*.ipynb"))
     try:
         address = checked(address)
         texts = [rewritten(path, address) for path in paths]

@@ -13,7 +13,7 @@ import nbformat
 import pytest
 import torch
 
-from labs import build, mark
+from book.labs import build, mark
 from tq.course.labs import Lab, contest
 from tq.course.labs.cache import tiny_llama
 
@@ -298,11 +298,24 @@ def test_a_check_leaves_the_students_random_numbers_alone_and_names_what_is_miss
 
 @each_lab
 def test_committed_copy_is_in_step_with_its_source_and_holds_no_solution(number):
-    path = build.ROOT / "labs" / f"{LABS[number].stem}.ipynb"
+    path = build.ROOT / "notebooks/labs" / f"{LABS[number].stem}.ipynb"
     text = path.read_text(encoding="utf-8")
     assert text == nbformat.writes(build.notebook(LABS[number], False)) + "\n", "run `make labs`"
     assert "SOLUTION" not in text and "**Answer." not in text
     assert text.count("raise NotImplementedError  #") == solutions(number).count("BEGIN SOLUTION") > 0
+
+
+def test_every_link_in_a_students_copy_leads_to_a_file():
+    folder = build.ROOT / "notebooks/labs"
+    text = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.ipynb"))
+    links = re.findall(r"\]\((\.\./[^)#]+)", text)
+    assert links and [link for link in links if not (folder / link).is_file()] == []
+
+
+def test_nbval_collects_the_chapters_and_no_lab():
+    command = [sys.executable, "-m", "pytest", "--nbval-lax", "--collect-only", "-q", "notebooks"]
+    found = subprocess.run(command, cwd=build.ROOT, capture_output=True, text=True, check=True).stdout
+    assert "notebooks/01_kv_cache.ipynb" in found and "notebooks/labs" not in found
 
 
 @pytest.mark.parametrize("marker", ["# END SOLUTION", "# BEGIN SOLUTION"])
@@ -314,11 +327,11 @@ def test_a_lost_marker_stops_the_build(marker, tmp_path):
 
 
 def test_the_address_is_written_into_the_labs(tmp_path):
-    for name in ("_config.yml", "book/set_repository.py", "labs/2_qjl.ipynb"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    for name in ("_config.yml", "book/set_repository.py", "notebooks/labs/2_qjl.ipynb"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(build.ROOT / name, tmp_path / name)
     subprocess.run([sys.executable, tmp_path / "book/set_repository.py", "file:///book.git"], check=True)
-    setup = nbformat.read(tmp_path / "labs/2_qjl.ipynb", as_version=4).cells[0]
+    setup = nbformat.read(tmp_path / "notebooks/labs/2_qjl.ipynb", as_version=4).cells[0]
     assert '\nREPOSITORY = "file:///book.git"\n' in setup.source
 
 

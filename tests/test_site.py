@@ -38,13 +38,14 @@ def set_address(book, address):
 
 
 def contents(book):
-    return {path: path.read_bytes() for path in [book / "_config.yml", *book.glob("notebooks/*.ipynb")]}
+    return {path: path.read_bytes() for path in [book / "_config.yml", *book.glob("notebooks/**/*.ipynb")]}
 
 
 def build_one_page(book, figure="1.1"):
     """The HTML of a small chapter, executed and built under the book's configuration."""
-    shutil.rmtree(book / "notebooks")
-    (book / "notebooks").mkdir()
+    # The labs stay. Their blanks would fail the build if it took them for chapters.
+    for chapter in book.glob("notebooks/*.ipynb"):
+        chapter.unlink()
     cells = [
         new_markdown_cell("# Page\n\n<details><summary>Solution</summary>\n\n$x^2$\n\n</details>"),
         new_code_cell(PLOT, metadata={"tags": ["hide-input"]}),

@@ -3,7 +3,7 @@
 #
 # Three bits give eight levels. Where would you put them, if you were not allowed to see the data? In this lab you build Algorithm 1 from nothing, learn its codebook from random numbers, and predict its error on keys that it has never seen.
 #
-# Read [Chapter 2](../notebooks/02_rotation.ipynb) and [Chapter 3](../notebooks/03_lloyd_max.ipynb) first, and allow about 90 minutes. There are six tasks, worth 20 points. Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. Use torch, and call nothing from `tq` but what the next cell imports. Vectors are rows throughout, so $y = \Pi x$ is `x @ rotation.T`. The questions carry no points; answer each in a cell of your own.
+# Read [Chapter 2](../02_rotation.ipynb) and [Chapter 3](../03_lloyd_max.ipynb) first, and allow about 90 minutes. There are six tasks, worth 20 points. Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. Use torch, and call nothing from `tq` but what the next cell imports. Vectors are rows throughout, so $y = \Pi x$ is `x @ rotation.T`. The questions carry no points; answer each in a cell of your own.
 
 # %%
 import matplotlib.pyplot as plt

@@ -1,4 +1,4 @@
-"""`make labs`: from each source, the student's notebook in labs/ and the instructor's in _build/labs/."""
+"""`make labs`: from each source, a student's notebook in notebooks/labs/ and a solved one in _build/labs/."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import jupytext
 import nbformat
 
-ROOT = Path(__file__).resolve().parents[1]
-SOURCES = sorted(ROOT.glob("labs/source/*.py"))
+ROOT = Path(__file__).resolve().parents[2]
+SOURCES = sorted(ROOT.glob("book/labs/source/*.py"))
 SOLUTION = re.compile(r"^( *)# BEGIN SOLUTION\n.*?^ *# END SOLUTION$", re.MULTILINE | re.DOTALL)
 
 
@@ -31,11 +31,11 @@ def notebook(source: Path, solutions: bool) -> nbformat.NotebookNode:
 
 
 def main() -> None:
-    for folder, solutions in (("labs", False), ("_build/labs", True)):
+    for folder, solutions in (("notebooks/labs", False), ("_build/labs", True)):
         (ROOT / folder).mkdir(parents=True, exist_ok=True)
         for source in SOURCES:
             nbformat.write(notebook(source, solutions), ROOT / folder / f"{source.stem}.ipynb")
-    print(f"Wrote {len(SOURCES)} student copies to labs/ and the instructor's to _build/labs/.")
+    print(f"Wrote {len(SOURCES)} student copies to notebooks/labs/ and the instructor's to _build/labs/.")
 
 
 if __name__ == "__main__":

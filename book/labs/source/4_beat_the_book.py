@@ -3,7 +3,7 @@
 #
 # You have 13,568 bytes in which to store 512 keys of width 64. That is what the book's best 3-bit recipe takes. Can you disturb attention less than it does?
 #
-# Chapter 4 showed that little can be gained on vectors of which nothing is known. So you will have to know something. Read [Chapter 4](../notebooks/04_distortion.ipynb) and [Chapter 12](../notebooks/12_past_the_paper.ipynb) first, and allow about two hours. Four tasks build tools (10 points), and then comes the contest (10 points). Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. In the contest you may use any of `tq`'s quantizers and codebooks. The questions carry no points; answer each in a cell of your own.
+# Chapter 4 showed that little can be gained on vectors of which nothing is known. So you will have to know something. Read [Chapter 4](../04_distortion.ipynb) and [Chapter 12](../12_past_the_paper.ipynb) first, and allow about two hours. Four tasks build tools (10 points), and then comes the contest (10 points). Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. In the contest you may use any of `tq`'s quantizers and codebooks. The questions carry no points; answer each in a cell of your own.
 
 # %%
 import matplotlib.pyplot as plt
@@ -218,7 +218,7 @@ for name, trial in (("as sampled", head), ("moved", head._replace(queries=head.q
 #
 # Restart the kernel, run all the cells, and hand in this notebook. It will be marked again on other heads.
 #
-# To go further, try the trellis on groups of channels of equal width, or an entropy code for the indices. Then take your method to real keys, from `attention_inputs` as in [Chapter 1](../notebooks/01_kv_cache.ipynb), with that model's own angles.
+# To go further, try the trellis on groups of channels of equal width, or an entropy code for the indices. Then take your method to real keys, from `attention_inputs` as in [Chapter 1](../01_kv_cache.ipynb), with that model's own angles.
 
 # %%
 lab.mark()

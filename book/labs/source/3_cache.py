@@ -3,7 +3,7 @@
 #
 # A key of 32 numbers at three bits should take 12 bytes, and 2 more for its length. It is easy to write a "3-bit" cache that holds more memory than the plain one, or that is never read. In this lab you write one that does neither, and prove both.
 #
-# Read [Chapter 6](../notebooks/06_real_model.ipynb) first, and allow about two hours. There are seven tasks, worth 20 points. Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. Use torch, and call nothing from `tq` but what the next cell imports. The questions carry no points; answer each in a cell of your own.
+# Read [Chapter 6](../06_real_model.ipynb) first, and allow about two hours. There are seven tasks, worth 20 points. Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. Use torch, and call nothing from `tq` but what the next cell imports. The questions carry no points; answer each in a cell of your own.
 #
 # The model is a real Llama in every respect but two: it is tiny, and its weights are random. So nothing is downloaded, and it tests your bookkeeping as well as a trained one would. It says nothing about the quality of a trained model's text.
 
@@ -232,7 +232,7 @@ for bits, sinks in ((2, 0), (3, 0), (3, 4), (4, 0), (8, 0)):
 # %% [markdown]
 # ## Task 7: do not decode (2 points)
 #
-# Your layer rotates every key back at every step, which costs $n d^2$ multiplications for $n$ keys. But a decoded key is $\|x\| \, \Pi^\top c$, where $c$ holds its levels, and all we want is its inner product with a query. Compute those products in about $d^2 + nd$ multiplications a query. The check counts the work in your matrix products. [Chapter 7](../notebooks/07_speed.ipynb) builds its kernels on this step.
+# Your layer rotates every key back at every step, which costs $n d^2$ multiplications for $n$ keys. But a decoded key is $\|x\| \, \Pi^\top c$, where $c$ holds its levels, and all we want is its inner product with a query. Compute those products in about $d^2 + nd$ multiplications a query. The check counts the work in your matrix products. [Chapter 7](../07_speed.ipynb) builds its kernels on this step.
 
 
 # %%

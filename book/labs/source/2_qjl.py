@@ -3,7 +3,7 @@
 #
 # At one bit, Algorithm 1 reports an inner product of 1 as about 0.64. In this lab you measure that bias, remove it in two different ways, and find out whether attention is grateful.
 #
-# Read [Chapter 5](../notebooks/05_qjl.ipynb) first, and allow about 90 minutes, some of it with a pencil. There are seven tasks, worth 20 points. Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. Use torch, and call nothing from `tq` in your answers. Vectors are rows. The questions carry no points; answer each in a cell of your own.
+# Read [Chapter 5](../05_qjl.ipynb) first, and allow about 90 minutes, some of it with a pencil. There are seven tasks, worth 20 points. Replace each `raise NotImplementedError` with your code and run the cell: its last line checks your answer and gives a hint if it is wrong. Use torch, and call nothing from `tq` in your answers. Vectors are rows. The questions carry no points; answer each in a cell of your own.
 
 # %%
 import math
