@@ -38,18 +38,20 @@ def set_address(book, address):
 
 
 def contents(book):
-    return {path: path.read_bytes() for path in [book / "_config.yml", *book.glob("notebooks/*.ipynb")]}
+    return {path: path.read_bytes() for path in [book / "_config.yml", *book.glob("notebooks/**/*.ipynb")]}
 
 
 def build_one_page(book, figure="1.1"):
     """The HTML of a small chapter, executed and built under the book's configuration."""
-    shutil.rmtree(book / "notebooks")
-    (book / "notebooks").mkdir()
+    # The labs stay. Their blanks would fail the build if it took them for chapters.
+    for chapter in book.glob("notebooks/*.ipynb"):
+        chapter.unlink()
     cells = [
         new_markdown_cell("# Page\n\n<details><summary>Solution</summary>\n\n$x^2$\n\n</details>"),
         new_code_cell(PLOT, metadata={"tags": ["hide-input"]}),
         new_code_cell("# @title Solution to Exercise 1.1\nprint(6 * 7)", metadata={"tags": ["hide-cell"]}),
         new_code_cell("import ipywidgets\nprint('<b>reply</b>')\nipywidgets.Button()"),
+        new_code_cell("from tq.course import for_scoreboard\nfor_scoreboard(unseen=1 / 7)"),
         new_markdown_cell(f"### Only in the deck: $a<b$\n\n[Figure {figure}]", metadata=SLIDE),
     ]
     kernel = {"name": "python3", "display_name": "Python 3"}
@@ -116,6 +118,7 @@ def test_page_has_alt_text_named_folds_and_maths_but_no_outside_link_without_an_
     assert "_static/mathjax/tex-chtml.js" in html
     assert re.findall(r'(?:href|src)="(?:https?:)?//[^"]*', html) == []
     assert "&lt;b&gt;reply&lt;/b&gt;" in html and "widget-view+json" not in html
+    assert "unseen" in html and "0.142857" not in html
 
     deck = (book / "_build/html/slides/page.html").read_text(encoding="utf-8")
     assert 'href="../slides/page.html"' in html and "Only in the deck" not in html
