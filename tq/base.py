@@ -53,7 +53,7 @@ class Quantizer:
             code += [indices, scale]
         return tuple(code)
 
-    def dequantize(self, *code: Tensor) -> Tensor:
+    def dequantize(self, *code: Any, **_: Any) -> Tensor:
         """What `quantize` returned -> (..., dim) float32."""
         x = code[1].new_zeros(*code[1].shape[:-1], self.dim, dtype=torch.float32)
         for stage, indices, scale in zip(self.layout.stages, code[::2], code[1::2], strict=True):

@@ -24,8 +24,8 @@ class OutlierSplit(Quantizer):
             raise ValueError(f"dim must be a whole number from 8 to {MAX_DIM} for the split, not {dim!r}")
         if not isinstance(bits, Integral) or not 1 <= bits <= 7:
             raise ValueError(f"bits must be a whole number from 1 to 7 (outliers get one more), not {bits!r}")
-        self.outliers = TurboQuantMSE(dim // 4, bits + 1, seed)
-        self.rest = TurboQuantMSE(dim - dim // 4, bits, seed)
+        self.outliers: TurboQuantMSE = TurboQuantMSE(dim // 4, bits + 1, seed)
+        self.rest: TurboQuantMSE = TurboQuantMSE(dim - dim // 4, bits, seed)
         stages = (self.outliers.layout.stages[0], replace(self.rest.layout.stages[0], start=dim // 4))
         super().__init__(Layout(stages), bits=bits, seed=seed)
 
@@ -41,5 +41,5 @@ def channel_order(x: Tensor, counted: Tensor | None = None) -> Tensor:
     """(..., tokens, dim) -> (..., dim): the channels by falling energy over the `counted` (..., tokens)."""
     if counted is not None:
         x = torch.where(counted[..., None], x, 0)
-    energy = sum(block.float().square().sum(-2) for block in x.split(1024, dim=-2))
-    return torch.argsort(energy, dim=-1, descending=True, stable=True)  # type: ignore[call-overload]
+    energy = torch.stack([block.float().square().sum(-2) for block in x.split(1024, dim=-2)]).sum(0)
+    return energy.argsort(dim=-1, descending=True, stable=True)

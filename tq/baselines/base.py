@@ -83,7 +83,7 @@ class Layer(PackedLayer):
             raise NotImplementedError(f"{type(self).__name__} cannot store tokens without their queries")
         mask = scoring.mask
         if not scoring.is_plain or (
-            mask is not None and (mask != causal(*mask.shape[2:], mask.device)).any()
+            mask is not None and (mask != causal(query.shape[2], mask.shape[3], mask.device)).any()
         ):
             raise NotImplementedError(f"{type(self).__name__} supports no padding, and only causal attention")
         self.held, output = dict(self.held), query  # The undo keeps the old dict, and a prompt has no output.

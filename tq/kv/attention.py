@@ -55,7 +55,7 @@ def _attend(query: Tensor, rows: slice, read: Reader, first: int, length: int, s
         keys, values = read(tokens.start, tokens.stop, now)
 
         products = grouped_matmul(q, keys.vectors.mT)
-        if keys.errors is not None:
+        if keys.errors is not None and keys.is_exact is not None:
             products[..., -keys.errors.shape[2] :] += keys.is_exact * grouped_matmul(q, keys.errors.mT)
         scores = here.scores(products)
 
@@ -65,7 +65,7 @@ def _attend(query: Tensor, rows: slice, read: Reader, first: int, length: int, s
         rescale = (before - largest).exp()
         weight_sum = rescale * weight_sum + weights.sum(-1, keepdim=True)
         value_sum = rescale * value_sum + grouped_matmul(weights, values.vectors)
-        if values.errors is not None:
+        if values.errors is not None and values.is_exact is not None:
             value_sum += grouped_matmul(
                 values.is_exact * weights[..., -values.errors.shape[2] :], values.errors
             )

@@ -18,9 +18,7 @@ from tq.kv.scoring import Scoring
 
 
 class PackedLayer(CacheLayerMixin):
-    """A step calls `prepare`, `store` and `attend`. They replace attributes and never change one in place,
-    so a copy of `vars(layer)` is enough to undo the step.
-    """
+    """A `Step` calls `prepare`, `store` and `attend`, in that order."""
 
     is_croppable = True
 
@@ -45,6 +43,13 @@ class PackedLayer(CacheLayerMixin):
         self.is_initialized = False
         self.signature: tuple[Any, ...] = ()  # It describes the prompt, and later tokens must match it.
         self.crop_limit = 0  # Eviction has moved the tokens before this position.
+
+    def snapshot(self) -> dict[str, Any]:
+        """What `restore` needs to undo a step. A step replaces attributes, so no tensor has to be copied."""
+        return self.__dict__.copy()
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.__dict__.update(snapshot)
 
     def check_signature(self, keys: Tensor, values: Tensor) -> None:
         dtype = torch.promote_types(keys.dtype, values.dtype)  # The two differ under autocast.

@@ -27,7 +27,7 @@ class Step(Handle):
         # A prompt or a turn may fail in any layer, so the earlier layers' snapshots are kept until the last.
         # A decode step's are not, since they would keep every old buffer alive in a step that moves them.
         # Nor are those of a hybrid model's later turns, since its recurrent layers cannot be put back.
-        self.snapshots, earlier, cache.snapshots = [(layer, vars(layer).copy())], cache.snapshots, []
+        self.snapshots, earlier, cache.snapshots = [(layer, layer.snapshot())], cache.snapshots, []
         if not self.past or (count > 1 and not cache.is_hybrid):
             self.snapshots += [(other, state) for other, state in earlier if other.index < layer.index]
             if layer is not cache.packed[-1]:
@@ -35,7 +35,7 @@ class Step(Handle):
 
     def undo(self) -> None:
         for layer, attributes in self.snapshots:
-            vars(layer).update(attributes)
+            layer.restore(attributes)
         self.cache.snapshots, self.cache.waiting = [], None
         if not any(layer.is_initialized for layer in self.cache.packed):
             self.cache.reset()  # A failed prompt has also passed through the recurrent layers.
@@ -52,7 +52,7 @@ class Step(Handle):
             check_finite(keys, f"the keys of layer {layer.index}")
             check_finite(values, f"the values of layer {layer.index}")
         if layer.prepare(keys, values):
-            self.prepared, self.cache.waiting = vars(layer).copy(), self
+            self.prepared, self.cache.waiting = layer.snapshot(), self
         else:
             self.store()
 
@@ -60,7 +60,7 @@ class Step(Handle):
         """Store the tokens, unless that is done. With no queries it assumes that there is no padding."""
         if self.prepared is not None and query is not None:
             # If the model has looked at the cache meanwhile, the tokens were stored without their mask.
-            vars(self.layer).update(self.prepared)
+            self.layer.restore(self.prepared)
             self.history = self.prepared = None
         if self.history is None:
             self.cache.waiting = None
