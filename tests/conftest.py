@@ -7,6 +7,7 @@ import torch
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and skips without one")
+    config.addinivalue_line("markers", "slow: is left out of `make test-quick`")
 
 
 def pytest_runtest_setup(item):

@@ -15,9 +15,9 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import tq
-from tq import TurboQuantMSE, TurboQuantProd
+from tq import TurboQuantMSE, TurboQuantProd, base
 from tq.codebook import lloyd_max
-from tq.kernels import coding
+from tq.numerics import blocks
 from tq.outliers import OutlierSplit
 
 ROTATIONS = ["haar", "hadamard"]
@@ -195,8 +195,8 @@ def test_properties_hold_for_random_settings(make):
 def test_block_boundaries_change_nothing(make, monkeypatch):
     quantizer, x, y = make(16, 3), normal(600, 16), normal(2, 16, seed=1)
     whole = round_trip(quantizer, x)
-    monkeypatch.setattr(coding, "BLOCK_VALUES", 1)
-    assert len(coding.row_blocks(600, 16)) > 2
+    monkeypatch.setattr(base, "blocks", lambda start, stop, size, device: blocks(start, stop, 2**30, device))
+    assert len(base.blocks(0, 600, 16, torch.device("cpu"))) > 2
     assert_close(round_trip(quantizer, x), whole)
     assert_close(quantizer.inner_product(y, quantizer.encode(x)), y @ whole.T)
 

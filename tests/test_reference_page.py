@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import tq
-from tq.kv.recipe import BOOK, QUANTIZERS, as_recipe, quantizers
+from tq.kv.recipe import BOOK, QUANTIZERS, as_recipe
 
 PAGE = (Path(__file__).parents[1] / "book/reference.md").read_text(encoding="utf-8")
 
@@ -25,6 +25,7 @@ def test_recipe_table_gives_the_bits_of_every_recipe():
     for name in QUANTIZERS | BOOK:
         plus_bits, *printed = table.get(name) or table[name[:-1] + "B"]
         for dim, bits in zip((64, 128), printed, strict=True):
-            keys, values = quantizers(as_recipe(name), 0, dim, dim)
+            recipe = as_recipe(name)
+            keys, values = (QUANTIZERS[side](dim, 0) for side in (recipe.keys, recipe.values))
             held = 8 * (keys.bytes_per_vector + values.bytes_per_vector) / (2 * dim)
             assert held == float(bits) + (int(name[-1]) if plus_bits else 0), name

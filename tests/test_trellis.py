@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tq import TrellisQuantizer, TurboQuantMSE
-from tq.kernels import viterbi
+from tq import TrellisQuantizer, TurboQuantMSE, viterbi
 from tq.trellis import TAPS, trained_levels
 
 

@@ -175,7 +175,7 @@ class Quantizer:
         if y.ndim != 2 or codes.ndim != 2:
             raise ValueError(f"{name} and codes must be matrices, not {tuple(y.shape)}, {tuple(codes.shape)}")
         if y.device != codes.device:
-            raise ValueError(f"{name} must be on the codes' device, {codes.device}, not on {y.device}")
+            raise ValueError(f"the device of {name} is {y.device}, but the codes are on {codes.device}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may add attributes of its own. Those that the codes depend on cannot change.

@@ -76,6 +76,10 @@ class Layout:
     stages: tuple[Stage, ...]
     scale_dtype: torch.dtype = torch.bfloat16  # float16 would overflow at 65,504.
 
+    def __post_init__(self) -> None:
+        if not self.stages or not self.scale_dtype.is_floating_point:
+            raise ValueError("a layout needs at least one stage, and a floating-point type for its scales")
+
     @cached_property
     def dim(self) -> int:
         return max(stage.channels.stop for stage in self.stages)

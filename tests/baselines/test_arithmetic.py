@@ -7,15 +7,24 @@ import numpy as np
 import pytest
 import torch
 
+import tq
 from tests.tiny import tiny_model
-from tq.baselines import fp8, ggml, polarquant
-from tq.baselines.kivi import KiviCache
-from tq.baselines.pyramidkv import PyramidKVCache, budget
-from tq.baselines.snapkv import SnapKVCache
+from tq.baselines import fp8, ggml, kivi, polarquant, pyramidkv, snapkv
+from tq.baselines.pyramidkv import budget
+from tq.kv.scoring import Scoring
 
 
 def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def cache_of(recipe, layers=1):
+    return tq.TurboQuantCache(tiny_model(num_hidden_layers=layers), recipe, backend="torch")
+
+
+def attend(cache, layer, q, k, v, scaling):
+    """Store new tokens, and answer their queries -> (batch, query heads, queries, dim)."""
+    return cache.update(k, v, layer)[0].attend(q, Scoring(scaling)).transpose(1, 2)
 
 
 def min_max(x, bits):
@@ -24,13 +33,13 @@ def min_max(x, bits):
     return ((x - low) / step).round().clamp(0, 2**bits - 1) * step + low
 
 
-@pytest.mark.parametrize("bits", [2, 4])
+@pytest.mark.parametrize("bits", [2, 3, 4])
 @pytest.mark.parametrize("prompt", [5, 128, 200])
 def test_kivi_reads_what_its_authors_schedule_gives_each_query(bits, prompt):
     q, k, v = normal(1, 2, 400, 64), normal(1, 1, 400, 64, seed=1), normal(1, 1, 400, 64, seed=2)
-    cache = KiviCache(tiny_model(num_hidden_layers=1), bits)
-    cache.store(0, q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt], 0.125)
-    out = cache.store(0, q[:, :, prompt:], k[:, :, prompt:], v[:, :, prompt:], 0.125)
+    cache = cache_of(kivi.recipe(bits))
+    attend(cache, 0, q[:, :, :prompt], k[:, :, :prompt], v[:, :, :prompt], 0.125)
+    out = attend(cache, 0, q[:, :, prompt:], k[:, :, prompt:], v[:, :, prompt:], 0.125)
     k, v = k[0, 0], v[0, 0]
     coded_keys = torch.cat([min_max(group, bits) for group in k[:384].split(32)])
     coded_values = torch.cat([min_max(group, bits) for group in v.T.split(32)]).T
@@ -42,18 +51,18 @@ def test_kivi_reads_what_its_authors_schedule_gives_each_query(bits, prompt):
 
 def test_kivi_stores_a_constant_group_exactly():
     x = torch.full((1, 1, 300, 32), 3.0)
-    cache = KiviCache(tiny_model(num_hidden_layers=1))
-    cache.store(0, x, x, x, 1.0)
-    torch.testing.assert_close(cache.store(0, *[x[:, :, :1]] * 3, 1.0), x[:, :, :1])
+    cache = cache_of(kivi.recipe())
+    attend(cache, 0, x, x, x, 1.0)
+    torch.testing.assert_close(attend(cache, 0, *[x[:, :, :1]] * 3, 1.0), x[:, :, :1])
 
 
-@pytest.mark.parametrize(("kind", "chosen"), [(SnapKVCache, [68, 68, 68]), (PyramidKVCache, [133, 68, 3])])
+@pytest.mark.parametrize(("kind", "chosen"), [(snapkv, [68, 68, 68]), (pyramidkv, [133, 68, 3])])
 def test_eviction_keeps_each_heads_most_attended_tokens(kind, chosen):
     q, k = normal(1, 4, 400, 16), normal(1, 2, 400, 16, seed=1)
     positions = torch.arange(400.0).expand(1, 2, 400)[..., None]
-    cache = kind(tiny_model(num_hidden_layers=3))
+    cache = cache_of(kind.recipe(), layers=3)
     for layer, count in enumerate(chosen):
-        cache.store(layer, q, k, positions, 0.25)
+        attend(cache, layer, q, k, positions, 0.25)
         for head in range(2):
             votes = sum(
                 (q[0, h, t] @ k[0, head, : t + 1].T / 4).softmax(0)[:368]
@@ -62,8 +71,10 @@ def test_eviction_keeps_each_heads_most_attended_tokens(kind, chosen):
             )
             best = np.argsort(-np.convolve(votes, np.ones(5), "same"))[:count]
             kept = [*sorted(best), *range(368, 400)]
-            assert cache.layers[layer].held["values"][0, head, :, 0].tolist() == kept
-            assert torch.equal(cache.layers[layer].held["keys"][0, head], k[0, head, kept])
+            history = cache.layers[layer].history
+            keys, values = (store.decoded(store.origin, 400) for store in (history.keys, history.values))
+            assert values[0, head, :, 0].tolist() == kept
+            assert torch.equal(keys[0, head], k[0, head, kept])
 
 
 @pytest.mark.parametrize(("share", "tokens"), [(0.25, 8000), (0.25, 40), (0.9, 1000), (1, 1000)])
@@ -99,9 +110,9 @@ def test_polarquants_levels_are_the_means_of_gaussian_angles(level):
 def test_polarquants_rotation_makes_its_error_the_same_for_any_vector():
     # Values come back alone when every token holds the same one.
     x = torch.eye(64).view(64, 1, 1, 64)
-    cache = polarquant.PolarQuantCache(tiny_model(num_hidden_layers=1))
-    cache.store(0, x, x, x, 1.0)
-    one_hot = (cache.store(0, x, x, x, 1.0) - x).square().sum(-1).mean()
+    cache = cache_of(tq.Recipe(polarquant.PolarQuant, polarquant.PolarQuant))
+    attend(cache, 0, x, x, x, 1.0)
+    one_hot = (attend(cache, 0, x, x, x, 1.0) - x).square().sum(-1).mean()
     y = normal(2000, 64)
     gaussian = (polarquant.decode(polarquant.encode(y)) - y).square().mean()
     assert 0.02 < gaussian < 0.04 and one_hot.item() == pytest.approx(gaussian.item(), rel=0.1)

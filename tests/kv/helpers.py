@@ -12,7 +12,7 @@ def lossless_cache(model, **settings):
 
 def feed(model, cache, ids, sizes, mask=None):
     """The logits of `ids`, given to the model in pieces of these sizes."""
-    logits, stop = [], cache.get_seq_length()
+    logits, stop = [], 0 if cache is None else cache.get_seq_length()
     for piece in ids.split(sizes, dim=1):
         stop += piece.shape[1]
         extra = {}
@@ -47,6 +47,18 @@ def reachable(root):
     return found
 
 
+def held_bytes(cache):
+    """The storage of those tensors, as `nbytes` should count it."""
+    return sum(
+        {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in reachable(cache)}.values()
+    )
+
+
+def relative_error(x, reference):
+    return float((x.float() - reference.float()).norm() / reference.float().norm())
+
+
 def fill(cache, keys, values):
     for index in range(len(cache.layers)):
         cache.update(keys, values, index)
+    assert cache.get_seq_length() >= keys.shape[-2]  # Asking stores any tokens that wait for their queries.

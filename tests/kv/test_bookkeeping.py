@@ -1,12 +1,15 @@
 """With a lossless stand-in quantizer the cache must be the plain cache, so any difference is a fault."""
 
 import copy
+import random
 
 import pytest
 import torch
 from transformers import DynamicCache
 
-from tests.kv.helpers import feed, generate, lossless_cache
+import tq
+from tests.kv.helpers import feed, generate, held_bytes, lossless_cache
+from tests.kv.readers import lossless
 from tests.tiny import tiny_model, tokens
 
 KINDS = ["llama", "mistral", "qwen3", "gemma3_text", "gpt2", "lfm2"]
@@ -76,7 +79,7 @@ def test_a_sliding_layer_stays_right_and_small_over_many_moves():
     torch.testing.assert_close(
         feed(model, packed, ids, sizes), feed(model, plain, ids, sizes), atol=2e-4, rtol=0
     )
-    assert packed.layers[0].history.keys.indices.shape[2] <= 8 + 32
+    assert packed.layers[0].history.keys.codes[0].shape[2] <= 8 + 32
 
 
 def test_crop_then_other_tokens():
@@ -98,3 +101,37 @@ def test_an_additive_mask_is_read_as_a_boolean_one():
         feed(model, cache, ids[:, :8], 8)
         logits.append(model(ids[:, 8:], attention_mask=mask, past_key_values=cache).logits)
     torch.testing.assert_close(*logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_sequence_of_calls_under_any_schedule_gives_the_plain_logits(seed):
+    """The oracle is the whole text run again with no cache, so crops and reorderings cannot fool both."""
+    draw = random.Random(seed)
+    model = tiny_model(draw.choice(["llama", "mistral", "gemma3_text"]))
+    keys, values = (lossless(draw.choice([1, 1, 3, 16]), draw.choice([0, 0, 2, 11])) for _ in range(2))
+    settings = {"sinks": draw.choice([0, 3]), "window": draw.choice([0, 1, 5]), "centre": draw.random() < 0.5}
+    cache = tq.TurboQuantCache(model, tq.Recipe(keys, values, **settings), backend="torch")
+    ids, mask = tokens(0, batch=2), torch.ones(2, 0, dtype=torch.long)
+    for turn in range(12):
+        count = draw.choice([1, 1, 1, 2, 7, 40])
+        ids = torch.cat((ids, tokens(count, batch=2, seed=turn)), dim=1)
+        mask = torch.cat((mask, torch.ones(2, count, dtype=torch.long)), dim=1)
+        if draw.random() < 0.3:
+            mask[0, -count:][: count // 2] = 0
+        crop = draw.random() < 0.4
+        if crop:
+            cache.activate_past_recording()
+        real = mask[:, -count:] == 1
+        expected = feed(model, None, ids, ids.shape[1], mask)[:, -count:]
+        torch.testing.assert_close(
+            feed(model, cache, ids[:, -count:], count, mask)[real], expected[real], atol=3e-4, rtol=0
+        )
+        if crop:
+            length = ids.shape[1] - draw.randint(0, count)
+            cache.crop(length - ids.shape[1])
+            ids, mask = ids[:, :length], mask[:, :length]
+        if draw.random() < 0.3:
+            order = torch.tensor(draw.choice([[1, 0], [0, 0]]))
+            cache.reorder_cache(order)
+            ids, mask = ids[order], mask[order]
+        assert (cache.get_seq_length(), cache.nbytes) == (ids.shape[1], held_bytes(cache))

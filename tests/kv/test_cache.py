@@ -7,27 +7,32 @@ import torch
 from transformers import DynamicCache
 
 import tq
-from tests.kv.helpers import feed, fill, generate, reachable
+from tests.kv.helpers import feed, fill, generate, reachable, relative_error
 from tests.tiny import tiny_model, tokens
 from tq.codebook import lloyd_max
-from tq.kv import history as histories
-from tq.kv.recipe import as_recipe
+from tq.kv.recipe import QUANTIZERS, as_recipe
+from tq.kv.scoring import Scoring
 
 RECIPES = ["mse-2", "prod-3", "paper-2.5", "paper-3.5", "turbo3", "turbo4", "book-2", "book-3", "book-4"]
 EVERYTHING = tq.Recipe("paper-3.5", "paper-2.5", sinks=2, window=3, centre=True)
 
 
-def relative_error(x, reference):
-    return float((x.float() - reference.float()).norm() / reference.float().norm())
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_the_prompt_is_exact_and_the_next_token_reads_codes(recipe):
-    model, ids = tiny_model(), tokens(65)
-    plain = feed(model, DynamicCache(), ids, [64, 1])
-    packed = feed(model, tq.TurboQuantCache(model, recipe), ids, [64, 1])
-    assert torch.equal(packed[:, :64], plain[:, :64])
-    assert 1e-3 < relative_error(packed[:, 64], plain[:, 64]) < 1
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("recipe", [*RECIPES[:-3], "trellis-2"])
+def test_a_step_reads_what_the_recipes_quantizers_decode(recipe, backend):
+    """The oracle is a plain cache whose prompt is replaced by its round trip through the same quantizers."""
+    model, ids, recipe = tiny_model(num_hidden_layers=1), tokens(65), as_recipe(recipe)
+    packed = feed(model, tq.TurboQuantCache(model, replace(recipe, window=1), backend), ids, [64, 1])
+    plain = DynamicCache()
+    assert torch.equal(packed[:, :64], feed(model, plain, ids[:, :64], 64))
+    for seed, side in enumerate(("keys", "values")):
+        name, x = getattr(recipe, side), getattr(plain.layers[0], side)
+        order = torch.arange(16).expand_as(x)
+        if name.startswith("paper"):
+            order = x[:, :, 1:].norm(dim=2, keepdim=True).argsort(descending=True).expand_as(x)
+        quantizer = QUANTIZERS[name](16, seed)
+        x.scatter_(-1, order, quantizer.decode(quantizer.encode(x.gather(-1, order))))
+    assert relative_error(packed[:, 64:], feed(model, plain, ids[:, 64:], 1)) < 1e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -82,19 +87,19 @@ def test_statistics_leave_out_the_first_token_and_stay_frozen():
     keys[:, :, 0, :4] = 1e4
     fill(cache, keys, keys)
     fill(cache, 50 * keys.flip(-1), keys)
-    codes = cache.layers[0].history.keys
-    assert codes.order[:, 0, :4].sort().values.tolist() == [[4, 5, 6, 7], [12, 13, 14, 15]]
-    torch.testing.assert_close(codes.mean, keys[:, :, 1:].mean(2))
+    statistics = cache.layers[0].history.keys.statistics
+    assert statistics["order"][:, 0, :4].sort().values.tolist() == [[4, 5, 6, 7], [12, 13, 14, 15]]
+    torch.testing.assert_close(statistics["prompt_mean"], keys[:, :, 1:].mean(2))
 
 
 def test_reordering_moves_bytes_exact_tokens_and_statistics():
     model, ids, order = tiny_model(), tokens(21, batch=3), torch.tensor([2, 0, 0])
     cache = tq.TurboQuantCache(model, EVERYTHING)
     feed(model, cache, ids[:, :20], 20)
-    before = histories.tensors(cache.layers[1].history)
+    before = cache.layers[1].history.tensors()
     assert len(before) == 13
     cache.reorder_cache(order)
-    for old, new in zip(before, histories.tensors(cache.layers[1].history), strict=True):
+    for old, new in zip(before, cache.layers[1].history.tensors(), strict=True):
         assert torch.equal(new, old[order])
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([1, 2]))
@@ -106,11 +111,11 @@ def test_crop_keeps_earlier_codes_and_they_stand_in_for_lost_copies():
     model, ids = tiny_model(num_hidden_layers=1), tokens(40)
     cache = tq.TurboQuantCache(model, tq.Recipe("mse-2", "mse-2", window=3))
     feed(model, cache, ids, [30, 10])
-    codes = cache.layers[0].history.keys.indices[:, :, :35].clone()
+    codes = cache.layers[0].history.keys.codes[0][:, :, :35].clone()
     cache.crop(-5)
     assert cache.get_seq_length() == 35
     after = feed(model, cache, ids[:, 35:36], 1)
-    assert torch.equal(cache.layers[0].history.keys.indices[:, :, :35], codes)
+    assert torch.equal(cache.layers[0].history.keys.codes[0][:, :, :35], codes)
     only_itself = tq.TurboQuantCache(model, tq.Recipe("mse-2", "mse-2", window=1))
     torch.testing.assert_close(
         after, feed(model, only_itself, ids[:, :36], [35, 1])[:, 35:], atol=1e-4, rtol=0
@@ -152,12 +157,10 @@ def test_inference_mode_gradients_and_autocast_do_no_harm():
 @pytest.mark.parametrize("recipe", ["prod-3", "turbo3", "book-3", EVERYTHING], ids=str)
 def test_nothing_is_left_on_the_cpu(recipe):
     """Mixing devices raises. So does asking a meta tensor for its value, as waiting on a GPU would."""
-    cache = tq.TurboQuantCache(tiny_model(num_hidden_layers=1), recipe)
+    cache = tq.TurboQuantCache(tiny_model(num_hidden_layers=1), recipe, "torch")
     for count in (40, 1, 1, 5):
         query, keys = torch.empty(2, 4, count, 16, device="meta"), torch.empty(2, 2, count, 16, device="meta")
-        output = cache.update(keys, keys, 0)[0].attend(
-            None, query[:, :2] if count == 40 else query, None, 0.25
-        )
+        output = cache.update(keys, keys, 0)[0].attend(query, Scoring(0.25))
     assert output.is_meta and output.shape == (2, 5, 4, 16)
     assert all(x.is_meta for x in reachable(cache))
 
@@ -196,7 +199,7 @@ def test_centring_removes_the_loss_from_a_large_fixed_offset():
         cache = tq.TurboQuantCache(tiny_model("gpt2", num_hidden_layers=1), recipe)
         values = torch.eye(64)[None, None]  # so that the output is the attention row itself
         cache.update(keys[:, :, :63], values[:, :, :63], 0)
-        row = cache.update(keys[:, :, 63:], values[:, :, 63:], 0)[0].attend(None, query, None, 1 / 8)[0, 0]
+        row = cache.update(keys[:, :, 63:], values[:, :, 63:], 0)[0].attend(query, Scoring(1 / 8))[0, 0]
         kl[centre] = float((exact * (exact / row.clamp_min(1e-4)).log()).sum(-1).mean())
     assert kl[False] > 0.5 and kl[True] < 0.02
 
@@ -208,7 +211,7 @@ def test_a_recipes_seed_changes_the_codes_and_its_scale_only_the_scales():
         cache = tq.TurboQuantCache(model, replace(as_recipe("mse-2"), **changes))
         fill(cache, keys, keys)
         stored.append(cache.layers[0].history.keys)
-    assert not torch.equal(stored[0].indices, stored[1].indices)
-    assert torch.equal(stored[0].indices, stored[2].indices)
-    shrinkage = stored[0].scales[:, :, :1000].float() / stored[2].scales[:, :, :1000]
+    assert not torch.equal(stored[0].codes[0], stored[1].codes[0])
+    assert torch.equal(stored[0].codes[0], stored[2].codes[0])
+    shrinkage = stored[0].codes[1][:, :, :1000].float() / stored[2].codes[1][:, :, :1000]
     assert float(shrinkage.mean()) == pytest.approx(1 - lloyd_max(16, 2).distortion, abs=0.01)

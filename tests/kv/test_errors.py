@@ -104,19 +104,17 @@ def test_changing_the_attention_afterwards_is_named(implementation):
     assert cache.get_seq_length() == 0
 
 
-def test_dropout_and_biased_masks_are_refused():
+def test_dropout_is_refused():
     model = tiny_model(attention_dropout=0.1)
     cache = tq.TurboQuantCache(model)
     with pytest.raises(NotImplementedError, match="dropout"):
         feed(model.train(), cache, tokens(5), 5)
-    with pytest.raises(NotImplementedError, match="biases scores"):
-        model.eval()(tokens(5), attention_mask=torch.full((1, 1, 5, 5), -0.5), past_key_values=cache)
     assert cache.nbytes == 0
 
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("gemma2", "softcap"), ("gpt_oss", "attention of its own"), ("bloom", "attention of its own")],
+    [("mpt", "attention of its own"), ("bloom", "attention of its own"), ("mamba", "no plain attention")],
 )
 def test_models_that_cannot_work_are_refused_by_name(kind, message):
     with torch.device("meta"):

@@ -6,8 +6,10 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import DynamicCache
 
 import tq
-from tests.kv.helpers import feed, fill, reachable
+from tests.kv.helpers import feed, fill, held_bytes, reachable
 from tests.tiny import tiny_model, tokens
+from tq.baselines import kivi
+from tq.kv.scoring import Scoring
 
 
 @pytest.mark.parametrize(
@@ -41,8 +43,7 @@ def test_nbytes_is_all_the_storage_that_can_be_reached(recipe, kind):
     cache = tq.TurboQuantCache(model, recipe)
     for count in (200, 1, 60, 1):
         feed(model, cache, tokens(count, batch=2), count)
-        storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in reachable(cache)}
-        assert sum(storages.values()) == cache.nbytes
+        assert held_bytes(cache) == cache.nbytes
         assert all(x.shape[2] <= 32 for x in reachable(cache) if x.dtype == torch.float32 and x.ndim == 4)
 
 
@@ -61,9 +62,9 @@ def test_appending_does_not_copy_and_spare_capacity_stays_under_an_eighth():
     fill(cache, *torch.randn(2, 1, 1, 1024, 16))
     moves, token = 0, torch.randn(1, 1, 1, 16)
     for length in range(1025, 1400):
-        buffer = cache.layers[0].history.keys.indices
+        buffer = cache.layers[0].history.keys.codes[0]
         fill(cache, token, token)
-        moves += cache.layers[0].history.keys.indices is not buffer
+        moves += cache.layers[0].history.keys.codes[0] is not buffer
         assert cache.nbytes < length * 16 * 9 / 8
     assert moves <= 5
     cache.crop(-370)
@@ -90,10 +91,28 @@ def test_the_peak_over_a_long_prompt_and_decoding_is_below_the_plain_caches(back
             for layer in range(4):
                 keys, _ = cache.update(*torch.randn(2, 1, 2, count, 128), layer)
                 if count == 1 and not isinstance(keys, torch.Tensor):
-                    keys.attend(None, query, None, 0.1)
+                    keys.attend(query, Scoring(0.1))
                 del keys, _
 
     for cache in (DynamicCache(), tq.TurboQuantCache(model, "mse-4", backend)):
         peaks.append(peak_bytes(lambda cache=cache: run(cache)))
     assert peaks[0] > 4 * 2 * 2 * 8000 * 128 * 4
     assert peaks[1] < 0.6 * peaks[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "backend", "dtype"),
+    [
+        ("book-3", "auto", torch.float32),
+        ("book-3", "auto", torch.bfloat16),
+        (tq.Recipe("paper-3.5", "paper-2.5", sinks=4, window=32, centre=True), "torch", torch.float32),
+        (kivi.recipe(2), "torch", torch.bfloat16),
+    ],
+    ids=["book-3", "book-3 in bfloat16", "the split, centred", "kivi-2"],
+)
+def test_storing_a_long_prompt_takes_less_memory_than_its_keys_and_values(recipe, backend, dtype):
+    cache = tq.TurboQuantCache(tiny_model(num_hidden_layers=1), recipe, backend)
+    keys, values = torch.randn(2, 1, 200_000, 2, 64, dtype=dtype).transpose(2, 3)  # As a model lays them out.
+    peak = peak_bytes(lambda: fill(cache, keys, values))
+    assert cache.nbytes <= peak < 0.7 * (keys.nbytes + values.nbytes)

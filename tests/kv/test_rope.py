@@ -24,10 +24,10 @@ SLIDING = {"num_hidden_layers": 2, "sliding_window": 64}
     ],
     ids=str,
 )
-def test_the_turned_mean_explains_a_repeated_token(kind, changes):
+def test_the_mean_under_rope_explains_a_repeated_token(kind, changes):
     model, residuals = tiny_model(kind, **changes), []
     for centre in (False, True):
         cache = tq.TurboQuantCache(model, tq.Recipe(centre=centre))
         feed(model, cache, torch.full((1, 40), 7), [20, 1, 19])
-        residuals.append(torch.stack([layer.history.keys.scales.float().max() for layer in cache.layers]))
+        residuals.append(torch.stack([layer.history.keys.codes[1].float().max() for layer in cache.layers]))
     assert (residuals[1] < 1e-3 * residuals[0]).all()

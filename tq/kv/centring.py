@@ -23,7 +23,7 @@ class Centred:
         """(batch, heads, dim) -> the mean as RoPE shows it at each position, (batch, heads, tokens, dim)."""
         return apply_rope(prompt_mean[:, :, None], self.rope, positions)
 
-    def fit(self, x: Tensor, positions: Tensor) -> Statistics:
+    def fit(self, x: Tensor, positions: Tensor, query: Tensor | None) -> Statistics:
         # The first token is an attention sink, unlike all the others, so it is left out of the mean.
         tokens, size = x.shape[2], x[:, :, 0].numel()
         total = x.new_zeros(x[:, :, 0].shape, dtype=torch.float32)
@@ -35,10 +35,11 @@ class Centred:
         centred = torch.empty_like(x)
         for block in blocks(0, tokens, size, x.device):
             centred[:, :, block] = x[:, :, block] - self.mean_at(mean, positions[block])
-        return dict(prompt_mean=mean, **fit(self.inner, centred, positions))
+        return dict(prompt_mean=mean, **fit(self.inner, centred, positions, query))
 
     def encode(self, x: Tensor, positions: Tensor, prompt_mean: Tensor, **others: Tensor) -> Tensor:
         return encode(self.inner, x - self.mean_at(prompt_mean, positions), positions, others)
 
     def decode(self, codes: Tensor, positions: Tensor, prompt_mean: Tensor, **others: Tensor) -> Tensor:
-        return decode(self.inner, codes, positions, others) + self.mean_at(prompt_mean, positions)
+        mean = self.mean_at(prompt_mean, positions)
+        return decode(self.inner, codes, positions, others, mean.shape) + mean

@@ -1,6 +1,6 @@
 """All that one layer remembers: its keys, its values, and which tokens are the sinks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +13,24 @@ from tq.layout import Layout
 from tq.numerics import full_precision
 
 
-def fit_prompt(method: Method, x: Tensor, real: Tensor | None) -> Statistics:
+def fit_prompt(method: Method, x: Tensor, real: Tensor | None, query: Tensor | None = None) -> Statistics:
     """The method's statistics of each sequence's own tokens. `real`, (batch, tokens), is false at padding."""
     if not hasattr(method, "fit"):
         return {}
-    positions = torch.arange(x.shape[2], device=x.device)
+    positions, found = torch.arange(x.shape[2], device=x.device), []
     with full_precision(x.device):
-        if real is None:
-            found = [fit(method, x, positions)]
-        else:  # A sequence that is all padding so far shows its last token, so that `fit` always sees one.
-            owns = [positions[row] if row.any() else positions[-1:] for row in real]
-            found = [fit(method, x[i : i + 1, :, own], own) for i, own in enumerate(owns)]
+        for rows, own in [(slice(None), slice(None))] if real is None else _own_tokens(real):
+            queries = None if query is None else query[rows, :, own]
+            found.append(fit(method, x[rows, :, own], positions[own], queries))
     # Concatenating copies, so a statistic that is a view of the prompt does not keep the prompt alive.
     return {name: torch.cat([each[name] for each in found]).contiguous() for name in found[0]}
+
+
+def _own_tokens(real: Tensor) -> Iterator[tuple[slice, slice | list[int]]]:
+    """Each sequence, and its real tokens. Where they are consecutive they are a slice, which copies nothing."""
+    for i, row in enumerate(real.cpu()):
+        own = row.nonzero()[:, 0].tolist() or [len(row) - 1]  # `fit` always sees at least one token.
+        yield slice(i, i + 1), slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else own
 
 
 def empty_store(

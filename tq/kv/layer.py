@@ -94,7 +94,7 @@ class PackedLayer(CacheLayerMixin):
         """An empty history with the prompt's statistics, and the tokens of the prompt that go into it."""
         recipe, tokens, dtype = self.recipe, keys.shape[2], self.signature[3]
         statistics = [
-            fit_prompt(method, x, real) for method, x in zip(self.methods, (keys, values), strict=True)
+            fit_prompt(method, x, real, query) for method, x in zip(self.methods, (keys, values), strict=True)
         ]
         if recipe.evict and query is not None and not self.is_sliding:
             facts = {"query": query, "scoring": scoring, "layer": self.index, "layers": self.layers}

@@ -15,7 +15,8 @@ optional:
     residual        tokens that must follow a token before it is coded. Until then it is read exactly.
 
 A function gets further facts by naming them as parameters that have no default. The constructor can ask for
-`layer`, `heads`, `dtype` and `rope`. The others can ask for `positions`, the tokens' places in the cache.
+`layer`, `heads`, `dtype` and `rope`. The other three can ask for `positions`, the tokens' places in the cache,
+and `fit` also for the prompt's `query`.
 """
 
 import inspect
@@ -43,11 +44,11 @@ def _required(function: Callable[..., Any]) -> set[str]:
     return {p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty}
 
 
-def fit(method: Method, x: Tensor, positions: Tensor) -> Statistics:
+def fit(method: Method, x: Tensor, positions: Tensor, query: Tensor | None = None) -> Statistics:
     """The method's statistics of a prompt, if it keeps any."""
     if not hasattr(method, "fit"):
         return {}
-    statistics = method.fit(x, **asked_for(method.fit, positions=positions))
+    statistics = method.fit(x, **asked_for(method.fit, positions=positions, query=query))
     if not isinstance(statistics, dict) or not all(
         isinstance(value, Tensor) and value.shape[:1] == (len(x),) for value in statistics.values()
     ):
@@ -72,11 +73,14 @@ def encode(method: Method, x: Tensor, positions: Tensor, statistics: Statistics)
     return codes
 
 
-def decode(method: Method, codes: Tensor, positions: Tensor, statistics: Statistics) -> Tensor:
-    """The method's vectors for these codes, in float32."""
+def decode(
+    method: Method, codes: Tensor, positions: Tensor, statistics: Statistics, shape: tuple[int, ...]
+) -> Tensor:
+    """The method's vectors for these codes, in float32. They must have this shape."""
     x = method.decode(codes, **asked_for(method.decode, positions=positions), **statistics)
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise TypeError(f"{type(method).__name__}.decode must return floats, not {describe(x)}")
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.shape != shape:
+        name = type(method).__name__
+        raise TypeError(f"{name}.decode must return floats of shape {tuple(shape)}, not {describe(x)}")
     return x.float()
 
 

@@ -20,4 +20,5 @@ class OutliersFirst:
         return encode(self.inner, x.take_along_dim(order[:, :, None].long(), dim=-1), positions, {})
 
     def decode(self, codes: Tensor, positions: Tensor, order: Tensor) -> Tensor:
-        return decode(self.inner, codes, positions, {}).take_along_dim(order.argsort()[:, :, None], dim=-1)
+        x = decode(self.inner, codes, positions, {}, (*codes.shape[:3], order.shape[2]))
+        return x.take_along_dim(order.argsort()[:, :, None], dim=-1)

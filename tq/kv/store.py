@@ -137,15 +137,12 @@ class Store:
         """The vectors at these positions from their codes, (batch, heads, stop - start, dim) float32."""
         first, last = start - (start - self.origin) % self.group, stop + (self.origin - stop) % self.group
         parts = [buffer[:, :, first - self.origin : last - self.origin] for buffer in self.codes]
-        rows = (
-            self.layout.join(*parts) if self.layout else parts[0].clone(memory_format=torch.contiguous_format)
-        )
+        # Either way the rows are a copy, so a method that writes on them does no harm.
+        rows = self.layout.join(*parts) if self.layout else torch.cat(parts)
+        batch, heads, _, dim = self.sinks.shape
+        positions = torch.arange(first, last, device=rows.device)
         with full_precision(rows.device):
-            x = decode(self.method, rows, torch.arange(first, last, device=rows.device), self.statistics)
-        if x.shape != (expected := (*self.sinks.shape[:2], last - first, self.sinks.shape[3])):
-            raise TypeError(
-                f"{type(self.method).__name__}.decode must return {expected}, not {tuple(x.shape)}"
-            )
+            x = decode(self.method, rows, positions, self.statistics, (batch, heads, last - first, dim))
         return x[:, :, start - first : stop - first]
 
     def read(self, start: int, stop: int, now: Tensor, sink_positions: Tensor) -> Block:

@@ -139,7 +139,7 @@ def _returned(name: str, got: Tensor, x: Tensor, quantizer: TurboQuantMSE, start
 
 
 def scores(answer: Callable) -> None:
-    count, q, rotation = 200, vectors(2, DIM), TurboQuantMSE(DIM, 3).layout.stages[0].matrix
+    count, q, rotation = 200, vectors(2, DIM), TurboQuantMSE(DIM, 3).matrix
     levels, indices, norms = torch.linspace(-0.4, 0.4, 8), torch.randint(8, (200, DIM)), 1 + torch.rand(200)
     with FlopCounterMode(display=False) as counter:
         got = call(answer, q, indices, norms, rotation, levels)
