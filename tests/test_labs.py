@@ -15,7 +15,6 @@ import torch
 
 from book.labs import build, mark
 from tq.course.labs import Lab, contest
-from tq.course.labs.cache import tiny_llama
 
 LABS = dict(enumerate(build.SOURCES, start=1))
 each_lab = pytest.mark.parametrize("number", [1, 2, 3, 4])
@@ -347,11 +346,3 @@ def test_marking_again_ignores_saved_outputs_and_survives_a_broken_file(tmp_path
     broken, forged = csv.DictReader(capsys.readouterr().out.splitlines())
     assert broken["mark"] == "" and broken["remark"].startswith("not marked")
     assert forged["mark"] == "2" and forged["remark"].startswith("lost: sketch estimate")
-
-
-def test_the_example_of_a_new_quantizer_runs_in_a_cache():
-    page = (build.ROOT / "book/extending.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    names, model = run([example], {}), tiny_llama()
-    packed = names["tq"].TurboQuantCache(model, names["recipe"], backend="torch")
-    assert 0 < solved(3)["cache_kl"](model, packed, torch.arange(40)[None], 20) < 1

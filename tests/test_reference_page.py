@@ -1,9 +1,11 @@
-"""The examples and the recipe table of book/reference.md, against the package."""
+"""The examples and the recipe table of the reference and the guide to extending, against the package."""
 
 import re
 from pathlib import Path
 
 import tq
+from tests.kv.helpers import feed, relative_error
+from tests.tiny import tiny_model, tokens
 from tq.kv.recipe import BOOK, QUANTIZERS, as_recipe
 
 PAGE = (Path(__file__).parents[1] / "book/reference.md").read_text(encoding="utf-8")
@@ -29,3 +31,14 @@ def test_recipe_table_gives_the_bits_of_every_recipe():
             keys, values = (QUANTIZERS[side](dim, 0) for side in (recipe.keys, recipe.values))
             held = 8 * (keys.bytes_per_vector + values.bytes_per_vector) / (2 * dim)
             assert held == float(bits) + (int(name[-1]) if plus_bits else 0), name
+
+
+def test_each_method_on_the_extending_page_runs_in_a_cache():
+    page = (Path(__file__).parents[1] / "book/extending.md").read_text(encoding="utf-8")
+    model, ids, names, errors = tiny_model(num_hidden_layers=1), tokens(24), {}, []
+    plain = feed(model, None, ids, 24)[:, 20:]
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, names)
+        cache = tq.TurboQuantCache(model, names["recipe"], backend="torch")
+        errors.append(relative_error(feed(model, cache, ids, [20, 1, 3])[:, 20:], plain))
+    assert 0 < errors[0] < 0.02 < errors[1] < errors[2] < 0.5  # Eight bits, then four, then three.

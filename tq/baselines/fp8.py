@@ -20,4 +20,10 @@ class Fp8:
     """The method for a cache: 8 bits a value."""
 
     def __init__(self, dim: int, seed: int) -> None:
-        self.encode, self.decode = encode, decode
+        """It needs neither."""
+
+    def encode(self, x: Tensor) -> Tensor:
+        return encode(x)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return decode(codes)

@@ -1,7 +1,5 @@
 """llama.cpp's q4_0 and q8_0, byte for byte: blocks of 32 channels with a float16 step, and no rotation."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -39,4 +37,10 @@ class Ggml:
     def __init__(self, dim: int, seed: int, bits: int = 4) -> None:
         if bits not in (4, 8):
             raise ValueError(f"bits must be 4 for q4_0 or 8 for q8_0, not {bits!r}")
-        self.encode, self.decode = partial(encode, bits=bits), partial(decode, bits=bits)
+        self.bits = bits
+
+    def encode(self, x: Tensor) -> Tensor:
+        return encode(x, self.bits)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return decode(codes, self.bits)
