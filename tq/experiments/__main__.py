@@ -12,6 +12,10 @@ from tq.experiments.harness.processes import launched
 from tq.experiments.harness.settings import DTYPES, SCALES
 from tq.experiments.runner import execute
 
+# These errors are the user's to mend, and are printed as one line. The cache refuses a model with
+# NotImplementedError.
+REFUSALS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError, torch.OutOfMemoryError)
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -24,7 +28,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--scale", choices=SCALES, help="seconds, minutes or the paper's sizes; smoke, but small for speed")
     add("--out", type=Path, metavar="DIR", help="the folder for this run's files; runs/NAME-SCALE by default")
     add("--model", help="a model's name on the Hub, or its folder")
-    add("--methods", nargs="+", metavar="METHOD", help="separated by commas or spaces")
+    add(
+        "--methods",
+        nargs="+",
+        metavar="METHOD",
+        help="such as mse-3, mse-8/mse-4, mse-3+sinks=4+window=32+centre, or your own module:name; "
+        "separated by commas or spaces",
+    )
     add("--data", metavar="PATH", help="the data folder, or your own text, JSON Lines or .npy file")
     add("--seed", type=int)
     add("--device", help="cpu or cuda; by default a GPU where there is one")
@@ -37,7 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
     """Run the command and return its exit status."""
     flags = vars(_parser().parse_args(arguments))
     name, scale, out, traceback = (flags.pop(key) for key in ("name", "scale", "out", "traceback"))
-    scale = scale or ("small" if name == "speed" else "smoke")  # a smoke test's timings say nothing
+    scale = scale or ("small" if name == "speed" else "smoke")  # A smoke test's timings say nothing.
     out = out or Path("runs", f"{name}-{scale}")
     matplotlib.use("agg")
     try:
@@ -46,7 +56,7 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("stopped: the same command goes on from the last finished example", file=sys.stderr)
         return 130
-    except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError) as error:
+    except REFUSALS as error:
         if traceback:
             raise
         print("error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)

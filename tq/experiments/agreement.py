@@ -18,7 +18,7 @@ from torch import Tensor
 from tq.experiments.harness.models import cache_argument
 from tq.experiments.harness.statistics import mean_interval
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, make_cache
+from tq.experiments.methods import FULL, make_cache, method_label
 from tq.experiments.quality.experiment import Protocol, Quality
 
 BATCH = 16
@@ -76,7 +76,7 @@ class Agreement(Quality):
         figure, axis = plt.subplots()
         counts = np.arange(result["summary"]["tokens"] + 1)
         for name, row in result["summary"]["methods"].items():
-            axis.step(counts, (np.array(row["agreed"])[:, None] >= counts).mean(0), label=name)
+            axis.step(counts, (np.array(row["agreed"])[:, None] >= counts).mean(0), label=method_label(name))
         axis.set(xlabel="tokens written", ylabel="share of texts still identical", ylim=(-0.03, 1.03))
         figure.legend(loc="outside right upper")
         return {"agreement": figure}

@@ -7,7 +7,7 @@ processes, and writing the result, its figures and its tables.
     class Needle(Experiment):
         @staticmethod
         def defaults(scale):
-            return {"model": DEFAULT_MODEL, "methods": ("exact", "mse-4"), "data": None, "seed": 0,
+            return {"model": DEFAULT_MODEL, "methods": ("full", "mse-4"), "data": None, "seed": 0,
                     "device": None, "dtype": None}
 
         @cached_property
@@ -85,6 +85,12 @@ class Experiment(ABC):
         if data is None:
             return []
         return [data] if data.is_file() else sorted(path for path in data.rglob("*") if path.is_file())
+
+    def prepare(self) -> None:  # noqa: B027
+        """Load what the examples need, and try each method briefly, so that a run fails before any work.
+
+        Each process calls it once before its first example, and not at all if none is left for it.
+        """
 
     @abstractmethod
     def examples(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tq.experiments.experiment import Experiment, find
+from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.processes import Processes
 from tq.experiments.harness.report import write_report
 from tq.experiments.harness.result import FORMAT, as_json, checksum, commit, hardware, versions
@@ -44,7 +45,8 @@ def execute(
     values, data = published(settings, kind.defaults(scale)), checksum(experiment.inputs())
     origin = {"commit": commit(), "versions": versions(), "hardware": hardware(settings.device)}
     identity = {"experiment": name, **values, "data checksum": data and data["sha256"]}
-    if settings.model and Path(settings.model).is_dir():  # two folders of one name may hold other weights
+    identity |= source_checksums(settings.methods)
+    if settings.model and Path(settings.model).is_dir():  # Two folders of one name may hold other weights.
         identity["model folder"] = str(Path(settings.model).resolve())
     if kind.timed:
         identity["hardware"] = origin["hardware"]
@@ -73,6 +75,8 @@ def _compute(
     records = store.load(examples) if store else {}
     finished = set().union(*processes.gather(set(records)))
     share = [example for example in examples if example not in finished][processes.rank :: processes.count]
+    if share:
+        experiment.prepare()
     done = len(finished) // processes.count
     label = f"process {processes.rank}" if processes.count > 1 else None
     for example in tqdm(share, label, done + len(share), initial=done, unit="example", disable=not progress):
@@ -82,6 +86,6 @@ def _compute(
     for theirs in processes.gather(records):
         for example in theirs.keys() - records.keys():
             records[example] = theirs[example]
-            if store and processes.rank == 0:  # so that the first machine's folder is complete by itself
+            if store and processes.rank == 0:  # The first machine's folder is then complete by itself.
                 store.save(example, records[example])
     return {example: records[example] for example in examples}

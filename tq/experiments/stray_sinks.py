@@ -19,14 +19,14 @@ from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 from tq.experiments.quality.experiment import Protocol, Quality
 from tq.experiments.style import BLUE, GREEN, VERMILION
-from tq.kernels.centring import prompt_mean, turn
-from tq.kernels.layout import Rope
+from tq.kv.centring import Centred
+from tq.kv.method import fit
 from tq.kv.recipe import BOOK
-from tq.kv.rope import find_rope
+from tq.kv.rope import Rope, find_rope
 from tq.trellis import TrellisQuantizer
 
 RECIPE = BOOK["book-3"]
-WAYS = {"never": BLUE, "always": GREEN, "if shorter": VERMILION}  # when a key is centred
+WAYS = {"never": BLUE, "always": GREEN, "if shorter": VERMILION}  # These say when a key is centred.
 
 
 def examine(query: Tensor, keys: Tensor, rope: Rope | None, prompt: int, seed: int = 0) -> dict[str, Any]:
@@ -37,8 +37,11 @@ def examine(query: Tensor, keys: Tensor, rope: Rope | None, prompt: int, seed: i
     positions = torch.arange(keys.shape[1])
     now, group = positions[prompt:, None], len(query) // len(keys)
     coded = (positions >= RECIPE.sinks) & (positions <= now - RECIPE.window)
-    mean = prompt_mean(keys[None, :, :prompt], positions[None, :prompt] > 0, rope)[0]
-    mean = turn(mean[:, None], rope, positions)
+    quantizer = TrellisQuantizer(keys.shape[2], 3, seed, scale="unbiased")
+    centring = Centred(quantizer, rope)
+    mean = centring.mean_at(
+        fit(centring, keys[None, :, :prompt], positions[:prompt])["prompt_mean"], positions
+    )[0]
     length, centred_length = keys.norm(dim=-1), (keys - mean).norm(dim=-1)
     lengthened = centred_length > length
 
@@ -47,7 +50,7 @@ def examine(query: Tensor, keys: Tensor, rope: Rope | None, prompt: int, seed: i
 
     exact = scores(keys).masked_fill(positions > now, -1e9)
     true, kl = exact.log_softmax(-1), {}
-    weights, quantizer = true.exp(), TrellisQuantizer(keys.shape[2], 3, seed, scale="unbiased")
+    weights = true.exp()
     plain, centred = (quantizer.decode(quantizer.encode(keys - shift)) + shift for shift in (0 * mean, mean))
     for way, k in zip(
         WAYS, (plain, centred, torch.where(lengthened[..., None], plain, centred)), strict=True
@@ -110,7 +113,7 @@ class StraySinks(Experiment):
         cache = BaselineCache(model, lambda index, _: _Watched(find_rope(model, index), prompt, seed))
         with torch.no_grad():
             model(ids.to(model.device), use_cache=True, logits_to_keep=1, **cache_argument(model, cache))
-        found = [layer.found for layer in cache.layers]
+        found = [layer.found for layer in cache.packed if isinstance(layer, _Watched)]
         return [row | {"token": tokenizer.decode(ids[0, row["favourite"]])} for row in found]
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:

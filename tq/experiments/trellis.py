@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.encoders import find_encoder
 from tq.experiments.harness.statistics import mean_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.style import colour
-from tq.kernels import backends
-from tq.kernels.layout import Codes, Layout
+from tq.layout import Layout
 from tq.quantizer import Quantizer, TurboQuantMSE
 from tq.trellis import TAPS, TrellisQuantizer
 
@@ -61,20 +61,20 @@ class Trellis(Experiment):
         return TrellisQuantizer(dim, bits, self.settings.seed, states=states)
 
     def _times(self, x: Tensor) -> dict[str, Any]:
-        """Microseconds a vector for each number of states: the best of seven turns, taken in rotation."""
+        """Microseconds a vector for each number of states: the best of seven interleaved rounds."""
         plain, smallest = (self._quantizer(x.shape[1], TIMED_BITS, states).layout for states in (1, 4))
         # The search's time does not depend on where the levels lie, so one trained set serves for all.
         layouts = [plain, *(Layout((replace(smallest.stages[0], taps=TAPS[n]),)) for n in self.sizes[1][1:])]
-        chosen = [backends.select("auto", layout, layout, x.dtype, x.device) for layout in layouts]
-        indices = x.new_empty(1, 1, len(x), plain.index_bytes, dtype=torch.uint8)
-        scales = x.new_empty(1, 1, len(x), 1, dtype=plain.scale_dtype)
+        backends, encoders = zip(
+            *(find_encoder(Quantizer(layout), x.device) for layout in layouts), strict=True
+        )
         best = [float("inf")] * len(layouts)
         for _ in range(7):
-            for i, (layout, backend) in enumerate(zip(layouts, chosen, strict=True)):
+            for i, encode in enumerate(encoders):
                 start = time.perf_counter()
-                backend.encode(x[None, None], Codes(layout, indices, scales), 0, 0)
+                encode(x)
                 best[i] = min(best[i], 1e6 * (time.perf_counter() - start) / len(x))
-        return {"microseconds": best, "backends": [backend.name for backend in chosen]}
+        return {"microseconds": best, "backends": backends}
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
         """By dimension, lists that follow `states`. `distortion` is 4^b D_mse, by b, with 95% intervals."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.stats import bootstrap
 from transformers import Cache
 
 from tq.experiments.ablation import report
-from tq.experiments.ablation.trials import trial_cache
+from tq.experiments.ablation.trials import ByFrequency, CentredByChoice, by_depth, centred_after_rope
 from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.statistics import Interval
 from tq.experiments.harness.table import Table
@@ -21,22 +22,31 @@ from tq.kv.recipe import BOOK, Recipe
 
 _BOOK = BOOK["book-3"]
 _WINDOW = Recipe("mse-3", "mse-3", sinks=_BOOK.sinks, window=_BOOK.window)
+# Its methods do the centring and set the scales themselves.
+_CHOOSE = replace(
+    _WINDOW,
+    keys=partial(CentredByChoice, scale="unbiased"),
+    values=partial(CentredByChoice, scale="length"),
+)
 
-# Name -> the method that it is a change to, and its recipe. `Ablation.cache` adds what no recipe can say.
+# For each name, the method that it is a change to, and its recipe.
 VARIANTS = {
     "sinks": ("mse-3", replace(_WINDOW, window=0)),
     "window": ("sinks", _WINDOW),
-    "centre-after": ("window", replace(_WINDOW, centre=True)),
+    "centre-after": ("window", replace(_WINDOW, keys=centred_after_rope, values=centred_after_rope)),
     "centre": ("window", replace(_WINDOW, centre=True)),
     "scales": ("centre", replace(_BOOK, keys="mse-3", values="mse-3")),
     "book-3": ("scales", _BOOK),
-    "choose": ("book-3", _BOOK),
+    "choose": ("book-3", _CHOOSE),
     "more-for-keys": ("book-3", replace(_BOOK, keys="trellis-4", values="trellis-2")),
     "more-for-values": ("book-3", replace(_BOOK, keys="trellis-2", values="trellis-4")),
     "more-for-early": ("book-3", _BOOK),
     "more-for-late": ("book-3", _BOOK),
-    "by-frequency": ("book-3", _BOOK),
+    "by-frequency": ("book-3", replace(_BOOK, keys=ByFrequency, key_scale=None)),
 }
+# The bits that the early layers gain. These two recipes are completed once the model's depth is known.
+_EARLY_BITS = {"more-for-early": 1, "more-for-late": -1}
+_WITHOUT_KERNELS = ("choose", "by-frequency")
 LADDER = ("mse-3", "sinks", "window", "centre-after", "centre", "scales", "book-3", "choose")
 
 
@@ -60,24 +70,19 @@ class Ablation(Quality):
             if name not in VARIANTS:
                 super().check(name)
         except ValueError as error:
-            raise ValueError(f"{error}. The ablation also has {', '.join(VARIANTS)}") from None
+            if not str(error).startswith("unknown method"):
+                raise
+            raise ValueError(f"{error}. The ablation also has, alone, {', '.join(VARIANTS)}") from None
 
     def cache(self, name: str) -> Cache:
         if name not in VARIANTS:
             return super().cache(name)
         recipe = replace(VARIANTS[name][1], seed=self.settings.seed)
-        if name in ("choose", "by-frequency"):
-            return trial_cache(self.model, recipe, name == "choose", name == "by-frequency")
-        cache = TurboQuantCache(self.model, recipe)
-        if name == "centre-after":
-            for layer in cache.layers:
-                layer.rope = None
-        if name in ("more-for-early", "more-for-late"):  # a third of the layers give a bit to another third
-            layers = cache.layers if name == "more-for-early" else cache.layers[::-1]
-            for i in range(len(layers) // 3):
-                layers[i].recipe = replace(recipe, keys="trellis-4", values="trellis-4")
-                layers[-1 - i].recipe = replace(recipe, keys="trellis-2", values="trellis-2")
-        return cache
+        if name in _EARLY_BITS:
+            layers = self.model.config.get_text_config(decoder=True).num_hidden_layers
+            maker = partial(by_depth, layers=layers, early=_EARLY_BITS[name])
+            recipe = replace(recipe, keys=maker, values=maker)
+        return TurboQuantCache(self.model, recipe, "torch" if name in _WITHOUT_KERNELS else "auto")
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
         """`Quality`'s summary, and two ratios of KL for each method whose comparison was also run.

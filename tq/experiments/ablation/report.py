@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL
+from tq.experiments.methods import FULL, method_label
 from tq.experiments.style import colour
 
 LABELS = {
@@ -42,7 +42,7 @@ def ladder(result: dict[str, Any]) -> Figure:
         kl, shade = row["kl"], colour("mse") if label.startswith("Algorithm 1") else colour("book")
         axis.plot([kl["low"], kl["high"]], [y, y], color=shade)
         axis.plot(kl["mean"], y, "o", color=shade)
-    axis.set_yticks(range(len(rows)), list(rows))
+    axis.set_yticks(range(len(rows)), [method_label(label, 40) for label in rows])
     axis.set(xscale="log", xlabel="KL from the plain cache (nats a token)", ylim=(len(rows) - 0.5, -0.5))
     axis.xaxis.set_major_formatter("{x:g}")
     axis.grid(axis="x", which="both", alpha=0.3)

@@ -57,6 +57,13 @@ def _encode(texts: list[str], encoder: str, device: str) -> np.ndarray:
             f"could not load the encoder {encoder!r}. If the Hub is out of reach, give a local folder "
             f"as --model. The cause: {error}"
         ) from error
+    except MemoryError:
+        raise
+    except Exception as error:  # The readers of damaged weights, configs and tokenizers share no class.
+        raise OSError(
+            f"could not load the encoder {encoder!r}: its files may be damaged. "
+            f"The cause: {type(error).__name__}: {error}"
+        ) from error
     # Texts of like length share a batch, so that little is spent on padding.
     order = np.argsort([len(ids) for ids in tokenizer(texts, truncation=True).input_ids], kind="stable")
     vectors = np.empty((len(texts), model.config.hidden_size), np.float32)

@@ -20,6 +20,8 @@ from tq.experiments.data.files import locate
 from tq.experiments.data.vectors import dbpedia_files, read_vectors, split, unit
 from tq.experiments.distortion import report
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.own_methods import is_own
+from tq.experiments.harness.own_quantizer import OwnQuantizer, find_maker, try_own
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 from tq.qjl import TurboQuantProd
@@ -57,8 +59,14 @@ class Distortion(Experiment):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        if unknown := [method for method in settings.methods if method not in METHODS]:
-            raise ValueError(f"distortion has no method {unknown[0]!r}: choose from {', '.join(METHODS)}")
+        for method in settings.methods:
+            if is_own(method):
+                find_maker(method)
+            elif method not in METHODS:
+                raise ValueError(
+                    f"distortion has no method {method!r}: choose from {', '.join(METHODS)}, "
+                    "or give your own as module:name"
+                )
         self.most_stored, self.most_queries, self.rotations = SIZES[settings.scale]
 
     @staticmethod
@@ -94,6 +102,9 @@ class Distortion(Experiment):
         mean = stored.mean(axis=0, dtype=np.float64).astype(np.float32)
         return {"given": (stored, queries), "centred": (unit(stored - mean), unit(queries - mean))}
 
+    def prepare(self) -> None:
+        try_own(self.settings.methods, self.views["given"][0].shape[1], report.BITS, self.settings.device)
+
     def examples(self) -> list[str]:
         return [
             f"{method}/{bits}/{rotation}"
@@ -105,17 +116,22 @@ class Distortion(Experiment):
     def compute(self, example: str) -> dict[str, Any]:
         method, bits, rotation = example.split("/")
         dim = self.views["given"][0].shape[1]
-        quantizer = METHODS[method](dim, int(bits), int(self.rng("rotation", rotation).integers(2**31)))
+        make: Callable[..., Any] = partial(OwnQuantizer, method) if is_own(method) else METHODS[method]
+        quantizer = make(dim, int(bits), int(self.rng("rotation", rotation).integers(2**31)))
         measured = {view: self._measure(quantizer, int(bits), *pair) for view, pair in self.views.items()}
         return {"stored_bits": 8 * quantizer.bytes_per_vector / dim, **measured}
 
-    def _measure(self, quantizer: Quantizer, bits: int, stored: np.ndarray, queries: np.ndarray) -> dict:
+    def _measure(
+        self, quantizer: Quantizer | OwnQuantizer, bits: int, stored: np.ndarray, queries: np.ndarray
+    ) -> dict:
+        if isinstance(quantizer, OwnQuantizer):
+            quantizer.fit(torch.from_numpy(stored), self.settings.device)
         step = 2.0**-bits / (3 * quantizer.dim**0.5)  # a few bins to a standard deviation, at any width
         every, groups = Errors(step), [Errors(step) for _ in paper.FIGURE_2_PRODUCTS if bits == 2]
         q, squares = torch.from_numpy(queries).to(self.settings.device), 0.0
         for block in torch.from_numpy(stored).split(BLOCK):
             x = block.to(q.device)
-            residual = x - quantizer.decode(quantizer.encode(x))
+            residual = x - quantizer.decode(quantizer.encode(x))[: len(x)]
             squares += np.square(residual.cpu().numpy()).sum(dtype=np.float64)
             every.add(errors := (q @ residual.T).cpu().numpy())
             if groups:

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 
 from tq import theory
 from tq.experiments import paper
+from tq.experiments.harness.own_methods import is_own
 from tq.experiments.harness.table import Table
-from tq.experiments.style import colour
+from tq.experiments.style import ORANGE, colour
 
 BITS = (1, 2, 3, 4, 5)
 # The paper does not say how it formed Figure 2's groups. Ours are the pairs whose true inner product lies
@@ -27,6 +28,10 @@ LABELS = {
 def curve(result: dict[str, Any], view: str, method: str, quantity: str) -> np.ndarray:
     """A method's "d_mse", "d_prod" or "bias" -> (widths, rotations)."""
     return np.array([point[quantity] for point in result["summary"]["views"][view]["methods"][method]])
+
+
+def _colour(method: str) -> str:
+    return ORANGE if is_own(method) else colour(method)
 
 
 def _describe(result: dict[str, Any], view: str) -> str:
@@ -50,12 +55,12 @@ def _histograms(title: str, panels: dict[str, list[Any]], headings: list[str]) -
                 continue
             counts = histogram["counts"]
             edges = (histogram["first_bin"] + np.arange(len(counts) + 1)) * histogram["step"]
-            ax.stairs(counts, edges, fill=True, color=colour(method), lw=0)
+            ax.stairs(counts, edges, fill=True, color=_colour(method), lw=0)
             ax.vlines(0, 0, 1.05 * max(counts), color=colour("exact"), lw=0.7)
             ax.set_ylim(0, 1.45 * max(counts))
             moments = f"{round(histogram['mean'], 4) + 0:+.4f} ± {histogram['deviation']:.4f}"
             ax.text(0.5, 0.8, moments, ha="center", fontsize=8.5, transform=ax.transAxes)
-        row[0].set_ylabel(LABELS[method].replace(", ", ",\n"), fontsize=8.5)
+        row[0].set_ylabel(LABELS.get(method, method).replace(", ", ",\n"), fontsize=8.5)
     for ax, heading in zip(axes[0], headings, strict=True):
         ax.set_title(heading)
     figure.suptitle(title, fontsize=10)
@@ -81,8 +86,8 @@ def figure2(result: dict[str, Any], view: str) -> Figure:
 
 def _draw_curve(ax: Axes, method: str, values: np.ndarray) -> None:
     mean = values.mean(axis=1)
-    ax.plot(BITS, mean, "o-", ms=3.5, lw=1.3, color=colour(method), label=LABELS[method])
-    ax.vlines(BITS, values.min(axis=1), values.max(axis=1), color=colour(method), lw=1.3)
+    ax.plot(BITS, mean, "o-", ms=3.5, lw=1.3, color=_colour(method), label=LABELS.get(method, method))
+    ax.vlines(BITS, values.min(axis=1), values.max(axis=1), color=_colour(method), lw=1.3)
 
 
 def figure3(result: dict[str, Any], view: str) -> Figure:
@@ -91,8 +96,8 @@ def figure3(result: dict[str, Any], view: str) -> Figure:
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 4.9))
     for method in methods:
         _draw_curve(left, method, curve(result, view, method, "d_prod"))
-    if "mse" in methods:
-        _draw_curve(right, "mse", curve(result, view, "mse", "d_mse"))
+        if method == "mse" or is_own(method):
+            _draw_curve(right, method, curve(result, view, method, "d_mse"))
     quoted: dict[str, Any] = {"ms": 9, "mfc": "none", "ls": "", "color": colour("quoted")}
     # D_prod depends on the width, so at any other width the paper's points do not apply.
     if dim == paper.FIGURE_3_DIM:
@@ -129,7 +134,7 @@ def table(result: dict[str, Any], view: str) -> Table:
             scaled = dim * np.array(point["d_prod"])
             rows.append(
                 [
-                    LABELS[method],
+                    LABELS.get(method, method),
                     point["bits"],
                     f"{point['stored_bits']:.3f}",
                     _digits(np.mean(point["d_mse"])),

@@ -37,6 +37,13 @@ def load_model(name: str, device: str | torch.device, dtype: torch.dtype) -> tup
             f"could not load the model {name!r}. If it is gated, accept its licence on huggingface.co and "
             f"run `hf auth login`. If the Hub is out of reach, give a local folder. The cause: {error}"
         ) from error
+    except MemoryError:
+        raise
+    except Exception as error:  # The readers of damaged weights, configs and tokenizers share no class.
+        raise OSError(
+            f"could not load the model {name!r}: its files are damaged, or are not those of a causal "
+            f"language model. The cause: {type(error).__name__}: {error}"
+        ) from error
     return model.to(device).eval().requires_grad_(False), tokenizer
 
 

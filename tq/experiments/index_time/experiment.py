@@ -19,6 +19,8 @@ from matplotlib.figure import Figure
 from tq.codebook import lloyd_max
 from tq.experiments.data.vectors import dbpedia_files, glove_files, read_vectors, unit
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.own_methods import is_own
+from tq.experiments.harness.own_quantizer import try_own
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 from tq.experiments.index_time import report
@@ -55,6 +57,10 @@ def seconds(step: Callable[[], object]) -> list[float]:
         step()
         times.append(time.perf_counter() - start)
     return times
+
+
+def _widths(dim: int) -> tuple[int, ...]:
+    return (2, 4) if dim <= SEARCHED else (4,)
 
 
 class IndexTime(Experiment):
@@ -94,11 +100,15 @@ class IndexTime(Experiment):
             )
         return [path for files in self.files.values() for path in files]
 
+    def prepare(self) -> None:
+        for dim in self.counts:
+            try_own(self.settings.methods, dim, _widths(dim))
+
     def examples(self) -> list[str]:
         return [
             f"{dim}/{bits}/{method}"
             for dim in self.counts
-            for bits in ((2, 4) if dim <= SEARCHED else (4,))
+            for bits in _widths(dim)
             for method in self.settings.methods
         ]
 
@@ -115,13 +125,14 @@ class IndexTime(Experiment):
         width, depth, method = example.split("/")
         dim, bits, seed = int(width), int(depth), self.settings.seed
         queries, stored = np.split(self._vectors(dim), [QUERIES])
-        if (method, bits) not in self._warm:  # importing, compiling and starting threads are not timed
+        # Importing, compiling and starting threads are not timed. A reader's method has run in `prepare`.
+        if (method, bits) not in self._warm and not is_own(method):
             index = make_index(method, 32, bits, seed)
             index.build(few := unit(self.rng("warm").standard_normal((256, 32))))
             index.search(few, K)
             index.search(few[:1], K)
             self._warm.add((method, bits))
-        lloyd_max.cache_clear()  # or set-up would be free for whichever method came second
+        lloyd_max.cache_clear()  # Otherwise set-up would be free for whichever method came second.
         trained_levels.cache_clear()
         start = time.perf_counter()
         index = make_index(method, dim, bits, seed)
@@ -132,7 +143,7 @@ class IndexTime(Experiment):
         return {
             "vectors": len(stored),
             "bytes_per_vector": index.bytes_per_vector,
-            "encoder": index.backend.name if isinstance(index, CodeIndex) else None,
+            "encoder": index.encoder if isinstance(index, CodeIndex) else None,
             "times": times,
         }
 

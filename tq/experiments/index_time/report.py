@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from tq.experiments import paper
 from tq.experiments.harness.table import Table
-from tq.experiments.recall.report import LABELS, colour
+from tq.experiments.recall.report import colour, label
 
 
 def timings(result: dict[str, Any], bits: int = 4) -> dict[int, dict[str, dict[str, Any]]]:
@@ -33,14 +33,14 @@ def table2(result: dict[str, Any], step: str = "index") -> Table:
     widths = timings(result)
     header = ["Method", *(f"d = {dim}, {_count(methods):,} vectors" for dim, methods in widths.items())]
     rows = [
-        [LABELS[method], *(f"{methods[method][step]:.3g}" for methods in widths.values())]
+        [label(method), *(f"{methods[method][step]:.3g}" for methods in widths.values())]
         for method in result["settings"]["methods"]
     ]
     if step == "setup":
         return Table(header, rows, f"Seconds of set-up, which needs no data. {_conditions(result)}")
-    for label, times in paper.TABLE_2.items():
+    for name, times in paper.TABLE_2.items():
         if times.keys() & widths.keys():
-            rows.append([f"{label}, quoted, for 100,000 vectors", *(str(times.get(d, "")) for d in widths)])
+            rows.append([f"{name}, quoted, for 100,000 vectors", *(str(times.get(d, "")) for d in widths)])
     return Table(header, rows, f"Seconds to train, rotate and encode at 4 bits. {_conditions(result)}")
 
 
@@ -51,7 +51,7 @@ def search_table(result: dict[str, Any], dim: int) -> Table:
     header = ["Method", *(f"{name}, {bits} bits" for name, _ in steps.values() for bits in columns)]
     rows = [
         [
-            LABELS[method],
+            label(method),
             *(f"{1e3 * c[method][step] / n:.3g}" for step, (_, n) in steps.items() for c in columns.values()),
         ]
         for method in result["settings"]["methods"]
@@ -74,6 +74,6 @@ def figure(result: dict[str, Any]) -> Figure:
             ax.plot(row["index"], place, "o", ms=5, color=colour(method))
         ax.set(xscale="log", title=f"d = {dim}\n{_count(methods):,} vectors", xlabel="seconds to index")
         ax.grid(color="0.92")
-    axes[0, 0].set_yticks(range(len(names)), [LABELS[name] for name in names])
+    axes[0, 0].set_yticks(range(len(names)), [label(name) for name in names])
     axes[0, 0].invert_yaxis()
     return figure

@@ -5,7 +5,7 @@ authors' script does. Without one the small model often replies with nothing, so
 the benchmark's own script, which uses one except for few-shot and code tasks.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +16,14 @@ from tq.experiments import paper
 from tq.experiments.data import longbench as data
 from tq.experiments.data.longbench_tasks import EVERY_TASK, OWN, TASKS, first_line, score
 from tq.experiments.experiment import Experiment, optional
+from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.side_by_side import SideBySide, codes_read
 from tq.experiments.harness.statistics import paired_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.longbench import report
-from tq.experiments.methods import FULL, check_methods
+from tq.experiments.methods import FULL, check_methods, make_cache
 
 
 class Limits(NamedTuple):
@@ -97,6 +98,10 @@ class LongBench(Experiment):
     def loaded(self) -> tuple[Any, Any]:
         return load_model(self.settings.model, self.settings.device, self.settings.torch_dtype)
 
+    def prepare(self) -> None:
+        model = self.loaded[0]
+        prepare_model(model, self.methods[1:], partial(make_cache, model))
+
     def examples(self) -> list[str]:
         return [f"{task}/{index}" for task, rows in self.rows.items() for index in range(len(rows))]
 
@@ -120,7 +125,14 @@ class LongBench(Experiment):
         scores = {
             name: 100 * score(task, line, row["answers"], row["all_classes"]) for name, line in lines.items()
         }
-        return {"tokens": len(prompt), "reply": lines, "score": scores, "bits": run.bits, "kl": run.kl}
+        return {
+            "tokens": len(prompt),
+            "reply": lines,
+            "score": scores,
+            "bits": run.bits,
+            "kl": run.kl,
+            "read": run.read,
+        }
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
         records, tasks = list(computed.values()), np.array([example.split("/")[0] for example in computed])

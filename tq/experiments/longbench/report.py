@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from tq.experiments import paper
 from tq.experiments.data.longbench_tasks import TASKS
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, method_colour
+from tq.experiments.methods import FULL, method_colour, method_label
 
 CATEGORIES = tuple(dict.fromkeys(task.category for task in TASKS.values()))
 
@@ -75,7 +75,9 @@ def changes(result: dict[str, Any]) -> Figure:
             ax.plot(change["mean"], row, "o", color=method_colour(name))
         ax.axvline(0, color=method_colour(FULL), lw=0.8, ls=":")
         ax.set_title(column)
-    axes[0].set_yticks(range(len(names)), [f"{name}, {methods[name]['bits']:.2f} bits" for name in names])
+    axes[0].set_yticks(
+        range(len(names)), [f"{method_label(name, 40)}, {methods[name]['bits']:.2f} bits" for name in names]
+    )
     figure.suptitle(_model(result), parse_math=False)
     figure.supxlabel("change from the plain cache's score, with its 95% interval", fontsize="medium")
     return figure

@@ -5,7 +5,7 @@ For several keys the right reply is sent in one call, and a key counts if each o
 first choice: that is, if greedy decoding would write it, given that the earlier keys were answered well.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +17,13 @@ from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.haystack import Haystack, word_share
 from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.side_by_side import SideBySide, codes_read
 from tq.experiments.harness.statistics import mean_interval, paired_interval
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, check_methods
+from tq.experiments.methods import FULL, check_methods, make_cache
 from tq.experiments.needle import report
 
 KEYS = 8
@@ -84,6 +85,10 @@ class Needle(Experiment):
         model, tokenizer = load_model(self.settings.model, self.settings.device, self.settings.torch_dtype)
         return model, Haystack(tokenizer, text, self.size.lengths[-1])
 
+    def prepare(self) -> None:
+        model = self.loaded[0]
+        prepare_model(model, self.methods[1:], partial(make_cache, model))
+
     def examples(self) -> list[str]:
         # The longest come first: if the model or the memory cannot take them, that shows at once.
         grid = [f"needle/{n}/{depth}" for n in self.size.lengths[::-1] for depth in range(self.size.depths)]
@@ -108,7 +113,7 @@ class Needle(Experiment):
             limit = len(haystack.encode(f" {answer}")) + 2 if lead else 50
             replies = run.generate(limit, lambda ids: word_share(decode(ids), answer) == 1)
             scores = {name: word_share(decode(ids), answer) for name, ids in replies.items()}
-        return {"score": scores, "bits": run.bits, "kl": run.kl}
+        return {"score": scores, "bits": run.bits, "kl": run.kl, "read": run.read}
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
         size = self.size

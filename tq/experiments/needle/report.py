@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from tq.experiments import paper
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, method_colour
+from tq.experiments.methods import FULL, method_colour, method_label
 
 
 def _model(result: dict[str, Any]) -> str:
@@ -30,11 +30,12 @@ def heat_maps(result: dict[str, Any]) -> Figure:
     task = result["summary"]["needle"]
     names = [name for name in dict.fromkeys((*paper.FIGURE_4, *task["methods"])) if name in task["methods"]]
     lengths, depths, rows = task["lengths"], task["depths"], -(-len(names) // 3)
-    figure, axes = plt.subplots(rows, 3, figsize=(7.5, 0.8 + 1.75 * rows), squeeze=False)
+    height = 1.75 + 0.2 * max(method_label(name).count("\n") for name in names)
+    figure, axes = plt.subplots(rows, 3, figsize=(7.5, 0.8 + height * rows), squeeze=False)
     for ax, name in zip(axes.flat, names, strict=False):
         method, every = task["methods"][name], 1 + len(lengths) // 5
         image = ax.imshow(np.reshape(method["scores"], (len(depths), -1)), vmin=0, vmax=1, aspect="auto")
-        ax.set_title(f"{name}: {method['score']['mean']:.2f}")
+        ax.set_title(f"{method_label(name)}: {method['score']['mean']:.2f}")
         ax.set_xticks(range(len(lengths))[::every], [f"{n / 1000:.3g}k" for n in lengths[::every]])
         ax.set_yticks(range(len(depths)), [f"{depth:.0f}" for depth in depths])
     for ax in axes.flat[len(names) :]:
@@ -57,7 +58,7 @@ def several_keys(result: dict[str, Any]) -> Figure:
         ax.plot([score["low"], score["high"]], [row, row], color=method_colour(name))
         ax.plot(score["mean"], row, "o", color=method_colour(name), clip_on=False)
     ax.axvline(task["methods"][FULL]["score"]["mean"], color=method_colour(FULL), lw=0.8, ls=":")
-    ax.set_yticks(range(len(names)), [f"{name}, {bits[name]:.2f} bits" for name in names])
+    ax.set_yticks(range(len(names)), [f"{method_label(name, 40)}, {bits[name]:.2f} bits" for name in names])
     ax.set(xlim=(0, 1), xlabel="share of codes retrieved, with its 95% interval")
     ax.set_title(f"{task['keys']} keys in {task['length']:,} tokens: {_model(result)}", parse_math=False)
     return figure

@@ -18,6 +18,7 @@ from transformers import Cache
 from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.scoring import kl_and_loss, logits_after_prompt
 from tq.experiments.harness.settings import Settings
@@ -25,8 +26,6 @@ from tq.experiments.harness.statistics import mean_interval, paired_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, bits_per_value, check_methods, make_cache
 from tq.experiments.quality import report
-from tq.kv.cache import TurboQuantCache
-from tq.kv.recipe import Recipe
 
 METHODS = (
     *("mse-2", "mse-3", "mse-4", "mse-5", "prod-3", "prod-4", "paper-2.5", "paper-3.5", "turbo3", "turbo4"),
@@ -41,12 +40,12 @@ class Protocol:
     windows: int
     length: int
     prompt: int = 256
-    block: int = 128  # the bootstrap's unit, since neighbouring tokens are far from independent
+    block: int = 128  # The bootstrap resamples blocks, since neighbouring tokens are not independent.
     stride: int = 2048
 
 
 class Quality(Experiment):
-    """A method is any name that `make_cache` knows, or two quantizers as keys/values: `"mse-8/mse-3"`."""
+    """A method is any name that `make_cache` knows. The plain cache is always run."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -66,15 +65,10 @@ class Quality(Experiment):
 
     def check(self, name: str) -> None:
         """Refuse a method that `cache` cannot make, before any model is loaded."""
-        if "/" in name:
-            _pair(name, self.settings.seed)
-        else:
-            check_methods([name])
+        check_methods([name])
 
     def cache(self, name: str) -> Cache:
         """An empty cache for a method."""
-        if "/" in name:
-            return TurboQuantCache(self.model, _pair(name, self.settings.seed))
         return make_cache(self.model, name, self.settings.seed)
 
     @property
@@ -119,6 +113,9 @@ class Quality(Experiment):
         first = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
         starts = range(0, p.windows * p.stride, p.stride)
         return torch.tensor([first + ids[start : start + p.length + 1 - len(first)] for start in starts])
+
+    def prepare(self) -> None:
+        prepare_model(self.model, self.methods[1:], self.cache)
 
     def examples(self) -> list[str]:
         return [f"{window} {name}" for window in range(self.protocol.windows) for name in self.methods]
@@ -177,8 +174,3 @@ class Quality(Experiment):
     @staticmethod
     def tables(result: dict[str, Any]) -> dict[str, Table]:
         return {"quality": report.table(result)}
-
-
-def _pair(name: str, seed: int) -> Recipe:
-    keys, _, values = name.partition("/")
-    return Recipe(keys=keys, values=values, seed=seed)

@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from tq.experiments.harness.table import Table
+from tq.experiments.methods import method_label
 
 
 def against_bits(methods: dict[str, Any]) -> Figure:
@@ -14,7 +15,7 @@ def against_bits(methods: dict[str, Any]) -> Figure:
     for name, row in methods.items():
         if (kl := row["kl"])["mean"] > 0:
             spread = [[kl["mean"] - kl["low"]], [kl["high"] - kl["mean"]]]
-            axis.errorbar(row["bits"], kl["mean"], spread, fmt="o", label=name)
+            axis.errorbar(row["bits"], kl["mean"], spread, fmt="o", label=method_label(name))
     axis.set(xlabel="bits a value, all counted", ylabel="KL (nats a token)", yscale="log")
     figure.legend(loc="outside right upper")
     return figure

@@ -17,6 +17,8 @@ from tq.experiments.data.embeddings import DEFAULT_ENCODER, embed, sentences
 from tq.experiments.data.files import locate
 from tq.experiments.data.vectors import dbpedia_files, glove_files, read_hdf5, read_vectors, unit
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.own_methods import is_own
+from tq.experiments.harness.own_quantizer import try_own
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.statistics import paired_interval
 from tq.experiments.harness.table import Table
@@ -84,6 +86,17 @@ class Recall(Experiment):
 
     def inputs(self) -> list[Path]:
         return [path for files in self.sets.values() for path in files]
+
+    def prepare(self) -> None:
+        settings = self.settings
+        for name, files in self.sets.items():
+            if files and files[0].suffix.lower() in TEXT:
+                dim = embed(["This sentence tries the encoder."], settings.model, settings.device).shape[1]
+            elif any(map(is_own, settings.methods)):
+                dim = (read_vectors(files, 1) if files else self._vectors(name)).shape[1]
+            else:
+                continue
+            try_own(settings.methods, dim, report.BITS, settings.device)
 
     def examples(self) -> list[str]:
         return [

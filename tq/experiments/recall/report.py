@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from tq.experiments import paper
+from tq.experiments.harness.own_methods import is_own
 from tq.experiments.harness.table import Table
 from tq.experiments.style import COLOURS, GREY
 
@@ -41,9 +42,14 @@ CURVES = {"mse": "o", "prod": "v", "pq": "s", "rabitq": "D", "trellis-centred": 
 
 
 def colour(method: str) -> str:
-    """A method's colour. Centring or calibrating keeps it."""
+    """A method's colour. Centring or calibrating keeps it. A method that has none is grey."""
     family = method.removesuffix("-centred").removesuffix("-calibrated")
-    return COLOURS[family]
+    return COLOURS.get(family, GREY)
+
+
+def label(method: str) -> str:
+    """A method's name in a figure or a table."""
+    return LABELS.get(method, method)
 
 
 def _title(name: str, found: dict[str, Any]) -> str:
@@ -58,15 +64,23 @@ def figure5(result: dict[str, Any]) -> Figure:
     for column, (name, found) in zip(axes.T, sets.items(), strict=True):
         for ax, bits in zip(column, BITS, strict=True):
             methods = found["bits"][str(bits)]["methods"]
-            for method in [m for m in CURVES if m in methods] or methods:
+            chosen = [method for method in CURVES if method in methods]
+            for method in [*chosen, *filter(is_own, methods)] if chosen else methods:
                 point, shade = methods[method], colour(method)
                 ax.fill_between(KS, point["low"], point["high"], color=shade, alpha=0.2, lw=0)
                 marker = CURVES.get(method, ".")
-                ax.plot(KS, point["recall"], marker=marker, ms=4, lw=1.2, color=shade, label=LABELS[method])
-            for (label, values), marker in zip(
+                ax.plot(KS, point["recall"], marker=marker, ms=4, lw=1.2, color=shade, label=label(method))
+            for (name_in_paper, values), marker in zip(
                 paper.FIGURE_5.get(name, {}).get(bits, {}).items(), "osD", strict=False
             ):
-                ax.plot(KS[: len(values)], values, marker, mfc="none", color=GREY, label=f"{label}, quoted")
+                ax.plot(
+                    KS[: len(values)],
+                    values,
+                    marker,
+                    mfc="none",
+                    color=GREY,
+                    label=f"{name_in_paper}, quoted",
+                )
             ax.set_xscale("log", base=2)
             ax.set_xticks(KS, [str(k) for k in KS])
         column[0].set_title(_title(name, found))
@@ -90,7 +104,7 @@ def first_answers(result: dict[str, Any]) -> Figure:
                 ax.plot(point["recall"][0], row, marker, ms=4.5, color=colour(method))
         ax.set(title=_title(name, found), xlabel="recall 1@1")
         ax.grid(color="0.92")
-    axes[0, 0].set_yticks(range(len(methods)), [LABELS[method] for method in methods])
+    axes[0, 0].set_yticks(range(len(methods)), [label(method) for method in methods])
     axes[0, 0].invert_yaxis()
     keys = [plt.Line2D([], [], ls="", marker=marker, color=GREY) for marker in "os"]
     figure.legend(keys, [f"{bits} bits" for bits in BITS], loc="outside lower center", ncols=2)
@@ -101,7 +115,7 @@ def table(result: dict[str, Any], name: str) -> Table:
     """One set's recall 1@1, beside all the bytes that bought it."""
     found, rows = result["summary"]["sets"][name], []
     for method in result["settings"]["methods"]:
-        rows.append([LABELS[method]])
+        rows.append([label(method)])
         for bits in BITS:
             point = found["bits"][str(bits)]["methods"][method]
             total = point["bytes_per_vector"] + point["shared_bytes"] / found["vectors"]

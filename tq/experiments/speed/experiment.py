@@ -4,6 +4,7 @@ On a CPU the model is the book's default. On a GPU it is a random one of Llama-3
 run needs no network. Every time in the summary is in seconds, as a median with its quartiles.
 """
 
+from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -12,15 +13,17 @@ import torch
 from matplotlib.figure import Figure
 
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.encoders import quiet_fallback
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
+from tq.experiments.harness.own_methods import naming_failures
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
+from tq.experiments.methods import FULL, is_recipe, parse_recipe
 from tq.experiments.speed import machine, report
 from tq.experiments.speed.layer import LayerBench
 from tq.experiments.speed.model import ModelBench, random_llama
 from tq.experiments.speed.plan import plan_for
 from tq.experiments.speed.summary import summarise
-from tq.kv.recipe import as_recipe
 
 
 class Speed(Experiment):
@@ -33,7 +36,14 @@ class Speed(Experiment):
         if not settings.device.startswith(("cpu", "cuda")):
             raise ValueError(f"speed can time a CPU or a CUDA GPU, not {settings.device}")
         for name in settings.methods:
-            as_recipe(name)
+            if not is_recipe(name):
+                reason = "the plain caches are always timed" if name == FULL else "it is not a recipe"
+                raise ValueError(f"speed cannot take the method {name!r}: {reason}")
+            if parse_recipe(name).evict:
+                raise ValueError(
+                    f"speed cannot take the method {name!r}: it evicts tokens from a prompt, and the caches "
+                    "here are filled with random keys and values"
+                )
         self.plan = plan_for(settings.scale, settings.device)
         families = groupby(self.plan.recipes, lambda name: name.rstrip("0123456789.-"))
         self.families = {family: list(names) for family, names in families}
@@ -58,6 +68,17 @@ class Speed(Experiment):
         else:
             model = random_llama(shape, settings.device, settings.torch_dtype)
         return ModelBench(self.plan, settings, model)
+
+    def prepare(self) -> None:
+        # A card that is too small for the model still times one layer, so `compute` deals with that.
+        with torch.no_grad(), quiet_fallback(), suppress(torch.OutOfMemoryError):
+            whole = self.whole
+            del self.whole  # One layer is timed first, and needs the memory.
+            for name in self.settings.methods:
+                with naming_failures(name, f"be timed on {type(whole.model).__name__}"):
+                    whole.try_method(name)
+                with naming_failures(name, f"be timed on one layer of {self.plan.shape}"):
+                    self.layer.try_method(name)
 
     def examples(self) -> list[str]:
         plan = self.plan
@@ -91,10 +112,10 @@ class Speed(Experiment):
             "prefill": lambda: self.whole.prefill(int(which)),
         }[kind]
         try:
-            with torch.no_grad():  # as in `generate`
+            with torch.no_grad(), quiet_fallback():
                 return measure()
         except torch.OutOfMemoryError:
-            return None  # a smaller card keeps the rows that fit, and the summary lists the others
+            return None  # A smaller card keeps the rows that fit, and the summary lists the others.
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
         return summarise(computed, self.plan, self.settings)

@@ -13,16 +13,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from tq.backends import Backend
+from tq.base import Quantizer
 from tq.experiments.harness.settings import Settings
+from tq.experiments.methods import parse_recipe
 from tq.experiments.speed.clock import now, peak_above, race, settle
-from tq.experiments.speed.plan import Plan
-from tq.kernels import coding, reference
-from tq.kernels.centring import turned_mean
-from tq.kernels.layout import Codes, History, Rope
+from tq.experiments.speed.plan import TRIAL_LENGTH, Plan
+from tq.kv import attention
+from tq.kv.history import History
 from tq.kv.layer import PackedLayer
-from tq.kv.recipe import as_recipe
+from tq.kv.rope import Rope
+from tq.kv.scoring import Scoring
+from tq.kv.store import Store
+from tq.numerics import blocks
 
-PIECE = 8192  # tokens drawn at random. A longer context repeats them, each time in memory of its own
+PIECE = 8192  # So many tokens are drawn at random. A longer context holds copies of them.
 
 
 def folded_sdpa(query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
@@ -32,20 +37,47 @@ def folded_sdpa(query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> 
     return output.reshape(len(query), 1, query.shape[1], -1)
 
 
-def _decode(codes: Codes, length: int) -> Tensor:
-    levels = coding.look_up(codes.indices[:, :, :length], codes.scales[:, :, :length], codes.layout)
-    x = reference.rotate_back(levels, codes)
-    return x if codes.mean is None else x + turned_mean(codes, 0, length)
-
-
 def decode_then_attend(query: Tensor, history: History) -> Tensor:
     """The naive step: rebuild every key and value from its codes, then call SDPA."""
-    keys, values = (_decode(codes, history.length).to(query.dtype) for codes in history[:2])
+    position = torch.full((1, 1), history.length - 1, device=query.device)
+    keys, values = (block.vectors.to(query.dtype) for block in history.read(0, history.length, position))
     return folded_sdpa(query, keys, values)
 
 
+def rotate_the_query(query: Tensor, history: History, scaling: float) -> Tensor:
+    """The step in PyTorch that never rotates a key or a value back. It reads their levels a block at a time.
+
+    It serves the histories for which `can_rotate_the_query` holds.
+    """
+    keys, values = history.keys, history.values
+    batch, heads, _, dim = keys.sinks.shape
+
+    def levels(store: Store, tokens: slice) -> Tensor:
+        layout, parts = store.method.to(query.device).layout, [part[:, :, tokens] for part in store.codes]
+        return layout.scaled_levels(layout.join(*parts) if store.layout else parts[0])
+
+    rotated = keys.method.rotate(query.reshape(-1, dim)).unflatten(0, (batch, heads, -1)) * scaling
+    spans = blocks(0, history.length, batch * heads * dim, query.device)
+    weights = torch.cat([rotated @ levels(keys, tokens).mT for tokens in spans], dim=-1).softmax(-1)
+    total: Any = sum(weights[..., tokens] @ levels(values, tokens) for tokens in spans)
+    # Only the weighted sum is rotated back, once for each stage of the code.
+    stages, output = values.method.to(query.device).layout.stages, total.new_zeros(*total.shape[:3], dim)
+    for stage, part in zip(stages, total.split([stage.count for stage in stages], dim=-1), strict=True):
+        output[..., stage.channels] += part @ stage.matrix
+    return output.reshape(batch, 1, -1, dim).to(query.dtype)
+
+
+def can_rotate_the_query(history: History) -> bool:
+    """Whether every token is read from the codes of one of tq's quantizers, with nothing wrapped round it."""
+    return all(
+        isinstance(store.method, Quantizer)
+        and not (store.method.overrides() or store.window or store.waits or store.sinks.numel())
+        for store in (history.keys, history.values)
+    )
+
+
 class LayerBench:
-    """Each public method is one example of the experiment."""
+    """Each public method that returns a record is one example of the experiment."""
 
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self.plan, self.settings, self.device = plan, settings, settings.device
@@ -57,17 +89,23 @@ class LayerBench:
             for size in ((query_heads, 1), (heads, piece), (heads, piece))
         )
         self.rope = Rope(tuple(round(2**31 / math.pi * 5e5 ** (-2 * i / dim)) for i in range(dim // 2)))
-        self.scaling = dim**-0.5
+        self.scoring = Scoring(dim**-0.5)
 
     def _filled(self, name: str, length: int, backend: str = "auto") -> PackedLayer:
-        layer = PackedLayer(replace(as_recipe(name), seed=self.settings.seed), 0, backend, rope=self.rope)
+        recipe = replace(parse_recipe(name), seed=self.settings.seed)
+        layer = PackedLayer(recipe, Backend(backend, self.query.device), rope=self.rope)
         while (left := length - layer.get_seq_length()) > 0:
-            layer.append(self.keys[:, :, :left], self.values[:, :, :left])
+            keys, values = self.keys[:, :, :left], self.values[:, :, :left]
+            layer.prepare(keys, values)
+            layer.store(keys, values, self.query.expand(-1, -1, keys.shape[2], -1), self.scoring)
         return layer
 
     def _step(self, layer: PackedLayer) -> Callable[[], Tensor]:
-        assert layer.backend is not None and layer.history is not None
-        return partial(layer.backend.attend, self.query, layer.history, None, self.scaling)
+        return partial(layer.attend, self.query, layer.history, self.scoring)
+
+    def try_method(self, name: str) -> None:
+        """Take one step on a short context."""
+        self._step(self._filled(name, TRIAL_LENGTH))()
 
     def _plain(self, length: int, precisions: Sequence[str]) -> tuple[dict[str, Any], dict[str, int]]:
         """SDPA in both its forms at each precision, and the bytes that each reads."""
@@ -95,30 +133,35 @@ class LayerBench:
         return race(works, self.device, rounds or self.plan.rounds, self.plan.least)
 
     def check(self) -> dict[str, Any]:
-        """The kernels about to be timed, against the torch reference. It also compiles them."""
-        found = {}
+        """The kernels about to be timed, against the general path. A method that has none is not checked."""
+        found: dict[str, Any] = {}
         for name in self.settings.methods:
-            fused, plain = self._filled(name, 333), self._filled(name, 333, "torch")
-            assert fused.backend is not None and fused.history is not None and plain.history is not None
-            expected = reference.attend(self.query, fused.history, None, self.scaling).float()
-            error = float((self._step(fused)().float() - expected).norm() / expected.norm())
-            same = float(
-                (fused.history.keys.indices == plain.history.keys.indices)[:, :, :333].float().mean()
-            )
+            fused = self._filled(name, 333)
+            output = self._step(fused)().float()
+            if fused.kernels is None:
+                found[name] = {"backend": fused.path}
+                continue
+            plain = self._filled(name, 333, "torch")
+            assert fused.history is not None and plain.history is not None
+            expected = attention.attend(self.query, fused.history.read, 0, 333, self.scoring).float()
+            error = float((output - expected).norm() / expected.norm())
+            # The kernels keep the indices apart. The general path has them at the start of each row.
+            indices, rows = (layer.keys.codes[0][:, :, :333] for layer in (fused.history, plain.history))
+            same = float((indices == rows[..., : indices.shape[3]]).float().mean())
             # A coordinate on an edge may round either way, and a GPU multiplies in 16 bits.
             if not (error < 0.02 and same > 0.95):
                 raise ValueError(
-                    f"the {fused.backend.name} kernels disagree with torch on {name}: the output is off by "
+                    f"the {fused.path} kernels disagree with torch on {name}: the output is off by "
                     f"{error:.2g} of its length, and {same:.1%} of the bytes are the same"
                 )
-            found[name] = {"backend": fused.backend.name, "relative_error": error, "same_bytes": same}
+            found[name] = {"backend": fused.path, "relative_error": error, "same_bytes": same}
         return found
 
     def step(self, length: int) -> dict[str, Any]:
         """A step's time, the time to store that many tokens, and the peak memory while stepping."""
         works, sizes, storing, peaks = {}, {}, {}, {}
         for name in self.settings.methods:
-            self._step(self._filled(name, 2))()  # tables and compiled code are not the cache's memory
+            self._step(self._filled(name, 2))()  # Tables and compiled code are not the cache's memory.
             level, start = settle(self.device), now(self.device)
             layer = self._filled(name, length)
             storing[name] = now(self.device) - start
@@ -132,14 +175,16 @@ class LayerBench:
         return {"samples": samples, "bytes": sizes | plain_sizes, "storing": storing, "peak_bytes": peaks}
 
     def naive(self) -> dict[str, Any]:
-        """The first method three ways: decode-then-attend, blocks in torch, and fused."""
+        """The first method in up to three ways: decoding it all, rotating the query in PyTorch, and fused.
+
+        A method that has no kernels takes the cache's general path, which is recorded as "general".
+        """
         layer = self._filled(self.settings.methods[0], self.plan.step_target)
         assert layer.history is not None
-        works = {
-            "decode-then-attend": partial(decode_then_attend, self.query, layer.history),
-            "torch": partial(reference.attend, self.query, layer.history, None, self.scaling),
-            "fused": self._step(layer),
-        }
+        works: dict[str, Any] = {"decode-then-attend": partial(decode_then_attend, self.query, layer.history)}
+        if can_rotate_the_query(layer.history):
+            works["torch"] = partial(rotate_the_query, self.query, layer.history, self.scoring.scaling)
+        works["fused" if layer.kernels else "general"] = self._step(layer)
         plain, _ = self._plain(self.plan.step_target, self.plan.precisions[:1])
         return {"samples": self._race(works | plain, min(self.plan.rounds, 3))}
 
@@ -148,5 +193,5 @@ class LayerBench:
         layers = {name: self._filled(name, self.plan.recipe_length) for name in names}
         plain, _ = self._plain(self.plan.recipe_length, self.plan.precisions[:1])
         works = {name: self._step(layer) for name, layer in layers.items()}
-        backends = {name: layer.backend.name for name, layer in layers.items() if layer.backend}
-        return {"samples": self._race(works | plain, min(self.plan.rounds, 5)), "backends": backends}
+        samples = self._race(works | plain, min(self.plan.rounds, 5))
+        return {"samples": samples, "backends": {name: layer.path for name, layer in layers.items()}}

@@ -6,6 +6,7 @@ own forward pass on one token, without the sampling that `generate` adds to ever
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -25,15 +26,20 @@ from transformers.masking_utils import sdpa_mask
 
 from tq.experiments.harness.models import cache_argument
 from tq.experiments.harness.settings import Settings
-from tq.experiments.methods import make_cache
+from tq.experiments.methods import parse_recipe
 from tq.experiments.speed.clock import now, peak_above, seconds, settle, take_turns
 from tq.experiments.speed.layer import folded_sdpa
-from tq.experiments.speed.plan import Plan
-from tq.kv.attention import NAME, attention
+from tq.experiments.speed.plan import TRIAL_LENGTH, Plan
+from tq.kv.cache import TurboQuantCache
+from tq.kv.interface import NAME, attention
+from tq.kv.models import select_attention
+from tq.kv.scoring import Scoring
+from tq.kv.step import Step
+from tq.kv.store import Store
 
 FOLDED, TIMED = "tq-folded", "tq-timed"
 PACKAGES = {"hqq": "hqq", "quanto": "optimum.quanto"}
-WARM_UP = 2  # steps
+WARM_UP = 2  # So many steps come before any that is timed.
 
 
 class _Enough(Exception):
@@ -42,7 +48,8 @@ class _Enough(Exception):
 
 def folded_attention(module: Any, query: Tensor, key: Any, value: Any, mask: Any, **options: Any) -> Any:
     """SDPA in its fastest form for one token on a CPU. transformers folds the heads only under a mask."""
-    if query.shape[2] > 1 or not isinstance(key, Tensor):
+    is_plain = all(options.get(name) is None for name in ("softcap", "s_aux", "position_bias"))
+    if query.shape[2] > 1 or not isinstance(key, Tensor) or not is_plain:
         return attention(module, query, key, value, mask, **options)
     return folded_sdpa(query, key, value, attn_mask=mask, scale=options.get("scaling")), None
 
@@ -70,8 +77,14 @@ def random_llama(shape: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
 
 
+def _content_bytes(store: Store) -> int:
+    """The codes in use, and the tokens that still wait for theirs."""
+    coded = sum(part[:, :, : store.coded - store.origin].nbytes for part in store.codes)
+    return coded + store.recent[:, :, store.coded - store.recent_start :].nbytes
+
+
 class ModelBench:
-    """Each public method is one example of the experiment."""
+    """Each public method that returns a record is one example of the experiment."""
 
     def __init__(self, plan: Plan, settings: Settings, model: Any) -> None:
         self.plan, self.settings, self.device, self.model = plan, settings, settings.device, model
@@ -82,6 +95,11 @@ class ModelBench:
         self.generator = torch.Generator().manual_seed(settings.seed)
         self.token = torch.ones(1, 1, dtype=torch.int64, device=self.device)
         _register(FOLDED, folded_attention)
+        select_attention(model)
+
+    def try_method(self, name: str) -> None:
+        """Take one step on a short context."""
+        self._turn(name, self._filled(name, TRIAL_LENGTH, 1), 1)
 
     def describe(self) -> dict[str, Any]:
         """What a reader needs to count a step's bytes."""
@@ -90,27 +108,29 @@ class ModelBench:
 
     def _empty(self, name: str, room: int) -> Any:
         config = self.model.config
+        if name in self.settings.methods:
+            return TurboQuantCache(self.model, replace(parse_recipe(name), seed=self.settings.seed))
         if name.startswith("dynamic"):
             return DynamicCache(config=config)
         if name.startswith("static"):
             return StaticCache(config=config, max_cache_len=room)
-        if name in PACKAGES:
-            return QuantizedCache(name, config, nbits=4)
-        return make_cache(self.model, name, self.settings.seed)
+        return QuantizedCache(name, config, nbits=4)
 
-    def _give(self, cache: Any, tokens: int) -> None:
+    def _add_random_tokens(self, cache: Any, tokens: int) -> None:
         both = torch.randn(2, 1, self.heads, tokens, self.dim, generator=self.generator)
         keys, values = both.to(self.device, self.model.dtype)
+        query = keys[:, :1].expand(-1, self.query_heads, -1, -1)  # A method's `fit` may ask for queries.
         for layer in range(self.layers):
-            cache.update(keys, values, layer)
+            if isinstance(step := cache.update(keys, values, layer)[0], Step):
+                step.store(query, Scoring(self.dim**-0.5))
 
     def _filled(self, name: str, length: int, steps: int) -> Any:
         cache = self._empty(name, length + steps)
-        self._give(cache, length)
+        self._add_random_tokens(cache, length)
         return cache
 
     def _select(self, name: str) -> None:
-        folded = name.endswith("folded") or name in PACKAGES
+        folded = name.endswith("-folded") or name in PACKAGES
         self.model.set_attn_implementation(FOLDED if folded else "sdpa" if name == "dynamic" else NAME)
 
     def _forward(self, cache: Any, ids: Tensor) -> None:
@@ -163,23 +183,23 @@ class ModelBench:
     def memory(self, name: str) -> dict[str, Any]:
         """The peak while decoding, above the model alone. A packed cache's buffers grow meanwhile."""
         length, steps = self.plan.decode_lengths[-1], 4
-        self._turn(name, self._filled(name, 8, steps), steps)  # tables and compiled code come first
+        self._turn(name, self._filled(name, 8, steps), steps)  # Tables and compiled code are not counted.
         level, packed = settle(self.device), name in self.settings.methods
         cache = self._filled(name, length * 16 // 17 if packed else length, steps)
-        if packed:
-            self._give(cache, cache.layers[-1].history.keys.indices.shape[2] - cache.get_seq_length() - 1)
+        if packed and (store := cache.packed[-1].history.keys).codes:
+            # Fill the spare capacity to its last row, so that the buffers have to grow during these steps.
+            room = store.origin + store.codes[0].shape[2] - cache.get_seq_length() - 1
+            if room > 0:
+                self._add_random_tokens(cache, room)
         settle(self.device)
         self._turn(name, cache, steps)
         peak, tokens = peak_above(level, self.device), int(cache.get_seq_length())
         if packed:
-            row = sum(codes.layout.bytes_per_vector for codes in cache.layers[-1].history[:2])
+            histories = [layer.history for layer in cache.packed]
+            content = sum(_content_bytes(store) for x in histories for store in (x.keys, x.values))
         else:
-            row = 2 * self.dim * self.model.dtype.itemsize
-        return {
-            "tokens": tokens,
-            "peak_bytes": peak,
-            "content_bytes": self.layers * self.heads * tokens * row,
-        }
+            content = self.layers * self.heads * tokens * 2 * self.dim * self.model.dtype.itemsize
+        return {"tokens": tokens, "peak_bytes": peak, "content_bytes": content}
 
     def parts(self, length: int) -> dict[str, dict[str, list[float]]]:
         """Seconds a token spent storing, attending and on all else. Stopping a GPU to look slows it."""
@@ -198,14 +218,14 @@ class ModelBench:
         found: dict[str, Any] = {name: {"storing": [], "attention": [], "rest": []} for name in names}
         for number in range(rounds + 1):
             for name, cache in caches.items():
-                function = folded_attention if name.endswith("folded") else attention
+                function = folded_attention if name.endswith("-folded") else attention
                 _register(TIMED, partial(timed, "attention", function))
                 self.model.set_attn_implementation(TIMED)
                 spent.update(storing=0.0, attention=0.0)
                 whole = plan.steps * seconds(
                     partial(self._forward, cache, self.token), self.device, plan.steps
                 )
-                if number:  # the first round warms up
+                if number:  # The first round only warms up.
                     for part, time in (spent | {"rest": whole - sum(spent.values())}).items():
                         found[name][part].append(time / plan.steps)
         return found

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from tq.kv.recipe import BOOK, QUANTIZERS
 
+TRIAL_LENGTH = 160  # Each method is first tried on so many tokens. KIVI encodes nothing before 128.
+
 
 class Shape(NamedTuple):
     """One layer's attention."""

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import method_colour
+from tq.experiments.methods import method_colour, method_label
 from tq.experiments.style import BLACK, BLUE, GREY, ORANGE
 
 NOT_RUN = "not run"
@@ -35,7 +35,8 @@ def _against_context(rows: list[dict[str, Any]], methods: list[str], plain: list
         times = [(row["tokens"], row["seconds"].get(name)) for row in rows]
         _curve(left, times, 1e3, color=BLACK, linestyle=line, label=name)
     for number, name in enumerate(methods):
-        style = {"color": method_colour(name), "marker": _MARKERS[number % len(_MARKERS)], "label": name}
+        style = {"color": method_colour(name), "marker": _MARKERS[number % len(_MARKERS)]}
+        style["label"] = method_label(name)
         _curve(left, [(row["tokens"], row["seconds"][name]) for row in rows], 1e3, **style)
         _curve(right, [(row["tokens"], row["speed_up"][group][name]) for row in rows], 1, **style)
     right.axhline(1, color=GREY, linewidth=1)
@@ -48,7 +49,10 @@ def _against_context(rows: list[dict[str, Any]], methods: list[str], plain: list
 
 def _parts(rows: list[dict[str, Any]]) -> Figure:
     figure, ax = plt.subplots()
-    labels, start = [f"{row['cache']}, {row['tokens']:,} tokens" for row in rows], np.zeros(len(rows))
+    labels, start = (
+        [f"{method_label(row['cache'], 40)}, {row['tokens']:,} tokens" for row in rows],
+        np.zeros(len(rows)),
+    )
     for part, shade in (("rest", GREY), ("storing", ORANGE), ("attention", BLUE)):
         widths = np.array([1e3 * row["seconds"][part]["median"] for row in rows])
         ax.barh(
@@ -117,7 +121,7 @@ def _bandwidth(summary: dict[str, Any], methods: list[str]) -> Table:
     limit, body = summary["limits"]["bytes_a_second"]["median"], []
     names = [
         *methods,
-        *(name for row in summary["step"][:1] for name in row["bytes"] if name.endswith("folded")),
+        *(name for row in summary["step"][:1] for name in row["bytes"] if name.endswith("-folded")),
     ]
     for row in summary["step"]:
         rates = (row["bytes"][name] / row["seconds"][name]["median"] for name in names)

@@ -8,6 +8,7 @@ from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.settings import Settings
 from tq.experiments.speed.clock import Samples, speed_up, spread
 from tq.experiments.speed.plan import GPU, Plan
+from tq.kv.recipe import BOOK, QUANTIZERS
 
 Rows = list[dict[str, Any]]
 
@@ -48,7 +49,7 @@ def _targets(summary: dict[str, Any], plan: Plan, settings: Settings) -> Iterato
     for measure, record, group, must, aim, book_must in rows:
         for name in settings.methods:
             ratio = record and record["speed_up"][group][name]
-            wanted = (book_must, None) if name.startswith("book") else (must, aim)
+            wanted = (must, aim) if name in QUANTIZERS else (book_must if name in BOOK else None, None)
             yield {"measure": measure, "method": name, "speed_up": ratio, "must": wanted[0], "aim": wanted[1]}
 
 
@@ -86,7 +87,8 @@ def summarise(computed: dict[str, Any], plan: Plan, settings: Settings) -> dict[
     }
     layers = min(plan.prefill_layers, (computed["model"] or {}).get("layers", 0))
     prefill |= {"tokens": plan.prefill_length, "layers": layers}
-    naive = computed["naive"] and _timed(computed["naive"], ("decode-then-attend", "torch", "fused"), first)
+    if naive := computed["naive"]:
+        naive = _timed(naive, [way for way in naive["samples"] if way not in first[precisions[0]]], first)
     model = settings.model or (DEFAULT_MODEL if plan.random_model is None else "a random Llama")
     summary = {
         "rounds": plan.rounds,
