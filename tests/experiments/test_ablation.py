@@ -1,19 +1,16 @@
-from dataclasses import replace
-
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from torch.testing import assert_close
 
 from tests.tiny import tiny_model, tokens
-from tq import TurboQuantCache
 from tq.experiments.ablation.experiment import VARIANTS, Ablation
-from tq.experiments.ablation.trials import trial_cache
-from tq.experiments.harness.scoring import logits_after_prompt
+from tq.experiments.ablation.trials import ByFrequency, CentredByChoice, by_depth
 from tq.experiments.runner import run
-from tq.kv.recipe import BOOK
+from tq.kv.centring import Centred
+from tq.kv.method import decode, encode, fit
+from tq.kv.rope import find_rope
 
-RECIPE = replace(BOOK["book-3"], window=8)
+pytestmark = pytest.mark.filterwarnings("error:tq is using plain PyTorch")
 
 
 @pytest.fixture(scope="module")
@@ -27,31 +24,34 @@ def on_tiny(model, monkeypatch):
     monkeypatch.setattr(Ablation, "windows", tokens(193))
 
 
-@pytest.mark.parametrize(("prompt", "piece"), [(20, 64), (2, 7), (20, 1)])
-def test_without_its_ideas_the_trial_cache_is_the_real_one(model, prompt, piece):
-    caches = trial_cache(model, RECIPE), TurboQuantCache(model, RECIPE)
-    trial, real = (logits_after_prompt(model, cache, tokens(40)[0], prompt, piece) for cache in caches)
-    assert_close(trial, real, atol=2e-3, rtol=0)
-    assert caches[0].bits_per_value == pytest.approx(caches[1].bits_per_value, rel=0.01)
+def stored(method, x, query=None):
+    """The codes of x, and the errors of what they decode to."""
+    positions = torch.arange(x.shape[2])
+    statistics = fit(method, x, positions, query)
+    codes = encode(method, x, positions, statistics)
+    return codes, decode(method, codes, positions, statistics, x.shape) - x
 
 
-@pytest.mark.parametrize("choose", [False, True])
-def test_choosing_spares_a_short_vector_among_offset_ones(model, choose):
+def test_choosing_spares_a_short_vector_and_changes_no_other():
     x = 50 + torch.randn(1, 2, 40, 16, generator=torch.Generator().manual_seed(0))
     x[:, :, 10] = 0.01
-    cache = trial_cache(model, RECIPE, choose=choose)
-    cache.store(0, x, x, x, 1.0)
-    error = (cache.layers[0]._decode("values") - x).norm(dim=-1)
-    assert (error[..., 10].max() < 0.02) == choose and error[..., 11:].max() < 2
+    choosing = CentredByChoice(16, 0, None, "length")
+    (codes, errors), (always, its_errors) = stored(choosing, x), stored(Centred(choosing.inner), x)
+    assert errors[:, :, 10].norm() < 0.02 and its_errors[:, :, 10].norm() > 2
+    assert codes.shape == always.shape and torch.equal(errors[:, :, 11:], its_errors[:, :, 11:])
 
 
 def test_the_loud_frequencies_get_the_finer_code(model):
     keys = torch.randn(1, 2, 400, 16, generator=torch.Generator().manual_seed(0))
-    loud = torch.arange(16) % 2 == 1  # Llama pairs channel i with i + 8
-    cache = trial_cache(model, RECIPE, by_frequency=True)
-    cache.store(0, (1 + 9.0 * loud).expand_as(keys), keys, keys, 1.0)
-    error = (cache.layers[0]._decode("keys") - keys).square().mean((0, 1, 2))
+    loud = torch.arange(16) % 2 == 1  # Llama pairs channel i with i + 8.
+    _, errors = stored(ByFrequency(16, 0, 0, find_rope(model, 0)), keys, (1 + 9.0 * loud).expand_as(keys))
+    error = errors.square().mean((0, 1, 2))
     assert error[loud].max() < error[~loud].min() / 4
+
+
+@pytest.mark.parametrize(("early", "bits"), [(1, [4, 4, 3, 3, 3, 2, 2]), (-1, [2, 2, 3, 3, 3, 4, 4])])
+def test_a_third_of_the_layers_give_a_bit_to_another_third(early, bits):
+    assert [by_depth(16, 0, layer, 7, early).bits for layer in range(7)] == bits
 
 
 def test_every_variant_runs_differs_and_is_counted(on_tiny):

@@ -67,7 +67,7 @@ def test_scores_land_on_the_right_method_cell_and_key(flags, monkeypatch):
                 {"full": 32, "fp8": 8},
                 {"full": 0, "fp8": 1},
             )
-            self.text = self.tokenizer.decode(prompt)
+            self.text, self.read = self.tokenizer.decode(prompt), {"full": False, "fp8": True}
 
         def generate(self, limit, done):
             found = re.search(r"under a (.*?)\.", self.text)

@@ -96,7 +96,7 @@ def test_bad_input_is_refused_by_name(model, tmp_path):
     (short := tmp_path / "short.txt").write_text("too short")
     for flags, message in (
         ({"methods": "mse-9"}, "unknown method 'mse-9'"),
-        ({"methods": "mse-3/book-3"}, "unknown quantizer 'book-3' for values"),
+        ({"methods": "mse-3/book-3"}, "the two sides differ in sinks"),
         ({"scale": "small"}, "needs --data"),
         ({"data": short}, "tokens, and the smoke scale needs 193"),
     ):

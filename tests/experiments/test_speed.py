@@ -14,7 +14,7 @@ from tq.experiments.speed import experiment as speed
 from tq.experiments.speed import machine as speed_machine
 from tq.experiments.speed import model as speed_model
 from tq.experiments.speed import plan as speed_plan
-from tq.experiments.speed.layer import LayerBench, decode_then_attend
+from tq.experiments.speed.layer import LayerBench, decode_then_attend, rotate_the_query
 from tq.kernels import cpu
 
 SMOKE = speed_plan.plan_for("smoke", "cpu")
@@ -95,6 +95,23 @@ def test_all_that_one_layer_times_is_the_same_attention():
         torch.testing.assert_close(work().reshape(fused.shape), fused, atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["mse-3", "prod-3/prod-2", "trellis-2"])
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_rotating_the_query_gives_the_caches_attention(name, backend):
+    bench = LayerBench(SMOKE, SETTINGS)
+    layer = bench._filled(name, 5000, backend)  # It spans two blocks.
+    output = rotate_the_query(bench.query, layer.history, bench.scoring.scaling)
+    torch.testing.assert_close(output, bench._step(layer)(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name, ways", [("mse-3", {"torch", "fused"}), ("book-3", {"fused"}), ("mse-3+window=4", {"fused"})]
+)
+def test_a_way_that_would_compute_something_else_is_not_timed(name, ways):
+    samples = LayerBench(SMOKE, Settings(methods=(name,))).naive()["samples"]
+    assert samples.keys() == {"decode-then-attend", "float32-folded", "float32-gqa", *ways}
+
+
 def test_wrong_kernels_are_not_timed(monkeypatch):
     attend = cpu.attend
     monkeypatch.setattr(cpu, "attend", lambda *args: 1.1 * attend(*args))
@@ -130,6 +147,16 @@ def test_the_three_rotations_are_one_rotation(dim):
         torch.testing.assert_close(other, dense)
 
 
-def test_an_unknown_recipe_is_refused_at_once():
-    with pytest.raises(ValueError, match="unknown recipe 'kivi-2'"):
-        run("speed", methods="kivi-2")
+@pytest.mark.parametrize(
+    "name, cause",
+    [
+        ("kivi-9", "unknown method"),
+        ("snapkv", "evicts"),
+        ("full", "always timed"),
+        ("quanto-4", "not a recipe"),
+    ],
+)
+def test_a_method_that_cannot_be_timed_is_refused_at_once(name, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        speed.Speed(Settings(methods=(name,)))
+    assert repr(name) in str(caught.value)

@@ -104,6 +104,9 @@ class StraySinks(Experiment):
     def inputs(self) -> list[Path]:
         return self.text.inputs()
 
+    def prepare(self) -> None:
+        self.text.prepare()
+
     def examples(self) -> list[str]:
         return ["layers"]
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -15,7 +17,10 @@ def alone(model, name, prompt):
     return cache
 
 
-@pytest.mark.parametrize(("kind", "methods"), [("llama", METHODS), ("gemma3_text", ["mse-3"])])
+@pytest.mark.parametrize(
+    ("kind", "methods"),
+    [("llama", METHODS), ("gemma3_text", ["mse-3", "q4_0", "snapkv"]), ("gemma2", ["mse-8/mse-4+sinks=2"])],
+)
 def test_sharing_the_prefill_equals_running_each_method_from_scratch(kind, methods):
     model, prompt, text = tiny_model(kind, head_dim=32), tokens(200), tokens(6, seed=1)
     run = SideBySide(model, methods, prompt[0].tolist(), seed=3)
@@ -25,7 +30,7 @@ def test_sharing_the_prefill_equals_running_each_method_from_scratch(kind, metho
         assert run.bits[name] == bits_per_value(cache)
         expected = model(torch.cat([prompt[:, -1:], text], 1), **cache_argument(model, cache)).logits[0]
         torch.testing.assert_close(ours, expected, atol=2e-3, rtol=0)
-        assert (run.kl[name] > 0) == (name != "full")  # the very first token reads codes
+        assert run.read[name] == (run.kl[name] > 0) == (name != "full")  # The very first token reads codes.
     with pytest.raises(RuntimeError, match="already"):
         run.logits()
 
@@ -46,12 +51,36 @@ def test_a_reply_stops_when_it_is_done():
     assert [len(reply) for reply in replies.values()] == [3, 3]
 
 
-def test_a_method_that_read_no_codes_is_refused():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "exact_up_to"), [("snapkv", 33), ("kivi-2", 128), ("mse-8+window=20", 20), ("fp8+sinks=9", 10)]
+)
+def test_a_method_that_read_no_codes_is_refused(name, exact_up_to, dtype):
+    model, records = tiny_model(dtype=dtype, head_dim=32), []
+    for length in (exact_up_to, exact_up_to + 1):
+        run = SideBySide(model, ["mse-3", name], tokens(length)[0].tolist())
+        run.logits()
+        records.append({"kl": run.kl, "read": run.read})
+    assert codes_read(records) == {"full": 0, "mse-3": 2, name: 1}
+    with pytest.raises(ValueError, match=f"{re.escape(name)} kept every prompt exactly"):
+        codes_read(records[:1])
+
+
+def test_examples_saved_without_their_reads_are_counted_by_their_kl():
     assert codes_read([{"kl": {"full": 0, "fp8": kl}} for kl in (0, 1e-9)]) == {"full": 0, "fp8": 1}
-    run = SideBySide(tiny_model(dtype=torch.bfloat16), ["snapkv"], [1, 2, 3])  # too short to lose a token
-    run.logits()
-    with pytest.raises(ValueError, match="snapkv gave exactly the plain cache's logits"):
-        codes_read([{"kl": run.kl}])
+
+
+def test_a_cache_that_limits_a_call_is_given_a_long_text_in_pieces():
+    model, prompt, text = tiny_model(), tokens(20)[0].tolist(), tokens(10, seed=1)[0].tolist()
+    whole, run, sizes = (
+        SideBySide(model, ["mse-8"], prompt).logits(text),
+        SideBySide(model, ["mse-8"], prompt),
+        [],
+    )
+    run.caches["mse-8"].piece = 4
+    model.register_forward_pre_hook(lambda module, args: sizes.append(args[0].shape[1]))
+    torch.testing.assert_close(run.logits(text), whole, atol=2e-3, rtol=0)
+    assert sizes == [4, 4, 3]
 
 
 def test_what_cannot_be_run_is_refused():

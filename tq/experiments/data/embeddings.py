@@ -12,7 +12,7 @@ from tq.experiments.data.files import read_npy, read_text
 from tq.experiments.harness.store import write_atomically
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-WORDS = range(4, 29)  # shorter pieces are mostly headings, and longer ones cost more than they add
+WORDS = range(4, 29)  # Shorter pieces are mostly headings, and longer ones cost more than they add.
 BATCH = 64
 
 
@@ -33,7 +33,7 @@ def embed(texts: list[str], encoder: str, device: str = "cpu") -> np.ndarray:
 
     This takes minutes on a CPU, so the vectors of an encoder from the Hub are kept in torch's cache.
     """
-    if Path(encoder).is_dir():  # a folder's weights can change under the same name
+    if Path(encoder).is_dir():  # A folder's weights can change under the same name.
         return _encode(texts, encoder, device)
     key = hashlib.sha256("\n".join([encoder, *texts]).encode()).hexdigest()
     if not (path := Path(torch.hub.get_dir(), "tq", f"embeddings-{key[:16]}.npy")).is_file():

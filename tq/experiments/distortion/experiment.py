@@ -35,7 +35,7 @@ METHODS: dict[str, Callable[..., Quantizer]] = {
 }
 # The most stored vectors, the most queries, and the number of rotations.
 SIZES = {"smoke": (500, 100, 2), "small": (10_000, 200, 3), "paper": (100_000, 1_000, 3)}
-BLOCK = 4096  # stored vectors at a time: the paper's 10^8 errors are never held at once
+BLOCK = 4096  # So many vectors are measured at a time, so that the paper's 10^8 errors are never all held.
 
 
 class Errors:
@@ -93,7 +93,7 @@ class Distortion(Experiment):
             vectors = read_vectors(files, rows if self.settings.scale == "paper" else None)
             if len(vectors) < 10:
                 raise ValueError(f"{files[0]} holds {len(vectors)} vectors, and distortion needs at least 10")
-        else:  # a common offset gives these a mean inner product near 0.09, like the paper's
+        else:  # A common offset gives these a mean inner product near 0.09, like the paper's.
             vectors = self.rng("vectors").normal(0.315, 1, (self.most_stored + self.most_queries, 256))
         held_out = min(self.most_queries, len(vectors) // 5)
         stored, queries = split(vectors, held_out, self.rng("split"), self.most_stored)
@@ -126,7 +126,7 @@ class Distortion(Experiment):
     ) -> dict:
         if isinstance(quantizer, OwnQuantizer):
             quantizer.fit(torch.from_numpy(stored), self.settings.device)
-        step = 2.0**-bits / (3 * quantizer.dim**0.5)  # a few bins to a standard deviation, at any width
+        step = 2.0**-bits / (3 * quantizer.dim**0.5)  # A standard deviation spans a few bins.
         every, groups = Errors(step), [Errors(step) for _ in paper.FIGURE_2_PRODUCTS if bits == 2]
         q, squares = torch.from_numpy(queries).to(self.settings.device), 0.0
         for block in torch.from_numpy(stored).split(BLOCK):

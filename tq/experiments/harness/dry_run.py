@@ -21,7 +21,7 @@ def prepare_model(model: Any, methods: Iterable[str], make: Callable[[str], Cach
     """Give the model the attention that all methods use, and run the cache that `make` gives for each.
 
     The plain cache then has that attention too. Otherwise it would have the model's default until the first
-    method was made, and a default can differ: SDPA leaves out Gemma 2's soft cap.
+    method was made, and its results would depend on the order of the examples.
     """
     select_attention(model)
     config = model.config.get_text_config()

@@ -38,15 +38,15 @@ METHODS = (
     "sqtqmse",
     "turbovec",
 )
-# Width -> stored vectors. Below the paper's scale they are random directions.
+# For each width, the number of stored vectors. Below the paper's scale they are random directions.
 COUNTS = {
     "smoke": {32: 1_000},
     "small": {50: 100_000, 200: 100_000, 1536: 10_000, 3072: 10_000},
     "paper": {200: 100_000, 1536: 100_000, 3072: 100_000},
 }
-SEARCHED = 200  # up to this width, 2 bits and searching are timed too
+SEARCHED = 200  # Up to this width, 2 bits and searching are timed too.
 QUERIES, K = 200, 10
-REPEATS, PATIENCE = 5, 0.5  # a step is repeated until it has run so many times, or for so many seconds
+REPEATS, PATIENCE = 5, 0.5  # A step is repeated until it has run so many times, or for so many seconds.
 
 
 def seconds(step: Callable[[], object]) -> list[float]:

@@ -32,7 +32,7 @@ class Limits(NamedTuple):
     prompt_tokens: int | None = None
     answer_tokens: int | None = None
     summary_tokens: int | None = None
-    answer_rows: int | None = None  # of each task, from its first
+    answer_rows: int | None = None  # Each task's first rows are taken.
     summary_rows: int | None = None
 
 
@@ -78,7 +78,7 @@ class LongBench(Experiment):
             ("rapidfuzz", {"lcc", "repobench-p"}),
         ):
             if tasks & rows.keys():
-                optional(package)  # better missed now than after hours on other tasks
+                optional(package)  # A missing package is reported now, not after hours on other tasks.
         limits = self.limits
         return {
             task: rows[task][: limits.summary_rows if _is_summary(task) else limits.answer_rows]

@@ -27,7 +27,8 @@ from tq.experiments.methods import FULL, check_methods, make_cache
 from tq.experiments.needle import report
 
 KEYS = 8
-PASS = {"needle": 0.9, "keys": 0.75}  # with a lower score from the plain cache, the task tests the model
+# If the plain cache scores less than this, the task is testing the model and not the caches.
+PASS = {"needle": 0.9, "keys": 0.75}
 
 
 class Size(NamedTuple):
@@ -134,7 +135,7 @@ class Needle(Experiment):
                 "change": paired_interval(scores[name], scores[FULL]),
                 "codes_read": read[name],
                 "bits": np.round([record["bits"][name] for record in records], 3),
-                "scores": np.round(scores[name], 4),  # for the needle, row by row of the heat map
+                "scores": np.round(scores[name], 4),  # The needle's follow the heat map's rows.
             }
         return {
             "prompts": len(records),

@@ -26,12 +26,12 @@ from tq.experiments.indexes import FAISS, METHODS, OURS, check_methods, make_ind
 from tq.experiments.recall import report
 
 FOLDS = 3
-FEWER_FOLDS = {"sentences": 1, "openai": 2}  # the wide sets of the small scale, where a fold costs most
+FEWER_FOLDS = {"sentences": 1, "openai": 2}  # These sets have wide vectors, so a fold is slow.
 # The most stored vectors, the most queries of a fold, and the most sentences to embed.
 SIZES = {"smoke": (1_000, 100, 1_100), "small": (100_000, 1_000, 21_000), "paper": (100_000, 1_000, 101_000)}
-FEWEST = 320  # PQ learns 256 codewords from the four fifths that are stored
+FEWEST = 320  # PQ learns 256 codewords from the four fifths that are stored.
 TEXT = (".txt", ".raw", ".md")
-TIE = 1e-6  # a vector whose exact score is this near the best counts as the nearest: sets hold duplicates
+TIE = 1e-6  # Sets hold duplicates, so a vector whose score is this near the best counts as the nearest.
 
 
 class Fold(NamedTuple):
@@ -43,7 +43,7 @@ class Fold(NamedTuple):
 def places(fold: Fold, answers: np.ndarray) -> np.ndarray:
     """Answers (m, k) -> where each query's nearest neighbour stands among them, from 0; k if it is absent."""
     scores = np.array([fold.stored[rows] @ query for query, rows in zip(fold.queries, answers, strict=True)])
-    hits = (scores >= fold.best[:, None] - TIE) & (answers >= 0)  # faiss marks a missing answer with -1
+    hits = (scores >= fold.best[:, None] - TIE) & (answers >= 0)  # faiss marks a missing answer with -1.
     return np.where(hits.any(1), hits.argmax(1), answers.shape[1])
 
 
@@ -124,7 +124,7 @@ class Recall(Experiment):
             self._held.clear()
             vectors = self._vectors(name)
             order = self.rng("split", name).permutation(len(vectors))
-            if name == "glove-200":  # it comes with queries, and the paper uses them all
+            if name == "glove-200":  # It comes with queries, and the paper uses them all.
                 queries = read_hdf5(self.sets[name][0], "test")[number::FOLDS]
             else:
                 count = min(self.most_queries, len(vectors) // 5)

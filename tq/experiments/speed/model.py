@@ -71,7 +71,7 @@ def random_llama(shape: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
     if device.startswith("cuda"):
         width = config.hidden_size
         room = torch.cuda.mem_get_info(device)[0] / 2 / dtype.itemsize - 2 * config.vocab_size * width
-        layer = width * (4 * width + 3 * config.intermediate_size)  # a little over, with grouped heads
+        layer = width * (4 * width + 3 * config.intermediate_size)  # Grouped heads need a little less.
         config.num_hidden_layers = max(min(config.num_hidden_layers, int(room / layer)), 1)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)

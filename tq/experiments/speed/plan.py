@@ -41,22 +41,22 @@ class Plan:
 
     shape: Shape
     step_lengths: tuple[int, ...]
-    step_target: int  # the one of them at which the target is set
-    precisions: tuple[str, ...]  # of the plain keys and values in one layer; "16-bit" is the run's dtype
-    recipes: tuple[str, ...]  # timed beside each other at one length
+    step_target: int  # The target is set at this one of them.
+    precisions: tuple[str, ...]  # The plain tensors take these dtypes. "16-bit" means the run's.
+    recipes: tuple[str, ...]  # These are timed beside each other, at `recipe_length`.
     recipe_length: int
-    random_model: dict[str, Any] | None  # a Llama configuration, or None for the book's default model
-    decode_lengths: tuple[int, ...]  # the first and the last have targets
-    plain: tuple[str, ...]  # forms of transformers' plain caches
-    quantized: tuple[str, ...]  # backends of its QuantizedCache
+    random_model: dict[str, Any] | None  # It configures a Llama. None means the book's default model.
+    decode_lengths: tuple[int, ...]  # The first and the last have targets.
+    plain: tuple[str, ...]  # These are forms of transformers' plain caches.
+    quantized: tuple[str, ...]  # These are backends of its QuantizedCache.
     prefill_length: int
     prefill_rounds: int
-    prefill_layers: int  # a prompt is stopped after these. Layers cost alike, so ratios hold for them all
+    prefill_layers: int  # A prompt stops after so many layers. All cost alike, so the ratios still hold.
     rotation_dims: tuple[int, ...]
-    stream_bytes: int  # read to find the memory's bandwidth: far more than the processor's caches hold
+    stream_bytes: int  # Reading them finds the memory's bandwidth, so they must exceed the CPU's caches.
     rounds: int
-    steps: int  # tokens that a cache decodes in its turn
-    least: float  # seconds that any other turn lasts
+    steps: int  # A cache decodes so many tokens in its turn.
+    least: float  # Any other turn lasts at least so many seconds.
 
 
 CPU = Plan(

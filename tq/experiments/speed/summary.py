@@ -42,7 +42,7 @@ def _targets(summary: dict[str, Any], plan: Plan, settings: Settings) -> Iterato
         (f"Decoding at {short:,} tokens, against DynamicCache", decode.get(short), "dynamic", 0.9, 1, None),
         (f"{prompt}, against DynamicCache", summary["prefill"], "dynamic", 0.9, 1, 0.8),
     ]
-    if plan.precisions == GPU.precisions:  # a GPU has a target for the step alone
+    if plan.precisions == GPU.precisions:  # A GPU has a target for the step alone.
         rows = [(f"{one_layer}, against {settings.dtype} SDPA", step, settings.dtype, 1, 2.5, None)] + [
             (*row[:3], None, None, None) for row in rows[2:] if row[2] != "quantized"
         ]

@@ -1,0 +1,189 @@
+"""The names that `--methods` takes, in every experiment."""
+
+import json
+import sys
+from dataclasses import replace
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from tests.experiments.byte_model import save_byte_model
+from tests.tiny import tiny_model, tokens
+from tq import Recipe
+from tq.experiments import indexes
+from tq.experiments.experiment import find
+from tq.experiments.harness.scoring import logits_after_prompt
+from tq.experiments.methods import make_cache, method_colour, method_label, parse_recipe
+from tq.experiments.runner import run
+from tq.experiments.speed import clock
+from tq.kv.recipe import BOOK
+
+pytestmark = [pytest.mark.usefixtures("mine"), pytest.mark.filterwarnings("error:tq is using plain PyTorch")]
+OWN = "mine:Int8/mse-4+sinks=2+window=8+centre"
+
+
+@pytest.mark.parametrize(
+    "name, recipe",
+    [
+        ("prod-3", Recipe("prod-3", "mse-3")),
+        ("mse-8/prod-3", Recipe("mse-8", "prod-3")),
+        ("book-3+window=0+centre=off", replace(BOOK["book-3"], window=0, centre=False)),
+        ("trellis-3+sinks=4+window=32+centre+key_scale=unbiased+value_scale=length", BOOK["book-3"]),
+        ("book-4/book-2", replace(BOOK["book-4"], values="trellis-2")),
+    ],
+)
+def test_a_name_gives_its_recipe(name, recipe):
+    assert parse_recipe(name) == recipe
+
+
+def test_a_readers_class_or_recipe_goes_on_either_side():
+    alone, own = parse_recipe("mine:Int8"), sys.modules["mine"]
+    assert alone == Recipe(own.Int8, own.Int8)
+    assert parse_recipe("mine:WINDOWED+sinks=1") == replace(own.WINDOWED, sinks=1)
+    assert parse_recipe("mse-3/mine:Int8") == Recipe("mse-3", own.Int8)
+    assert parse_recipe("mine:RECIPE/mse-3") == Recipe(own.Int8, "mse-3")
+    assert parse_recipe("mse-3/mine:RECIPE") == Recipe("mse-3", "mse-2", value_scale="length")
+
+
+def test_the_seed_reaches_a_readers_method():
+    model = tiny_model()
+    named, own, other = (
+        logits_after_prompt(model, make_cache(model, name, seed), tokens(24)[0], 16)
+        for name, seed in (("mse-3", 5), ("mine:three_bits", 5), ("mine:three_bits", 6))
+    )
+    assert (own - named).abs().max() < 1e-3 < (other - named).abs().max()
+
+
+@pytest.mark.parametrize("bits", [1, 3, 8])
+def test_kivi_takes_any_width(bits):
+    model = tiny_model(head_dim=32)
+    logits_after_prompt(model, cache := make_cache(model, f"kivi-{bits}"), tokens(256)[0], 255)
+    # All the keys are coded, and half the values. A group's grid adds one bit a value.
+    assert cache.bits_per_value == 0.75 * (bits + 1) + 0.25 * 32
+
+
+@pytest.mark.parametrize(
+    "name, cause",
+    [
+        ("kivi-9", "unknown method 'kivi-9'.*kivi-8.*book-3.*module:name"),
+        ("mse-3/", "unknown method ''"),
+        ("mse-3/mse-3/mse-3", "two sides"),
+        ("mse-3/book-3", "differ in sinks"),
+        ("mine:WINDOWED/mse-3", "differ in window"),
+        ("snapkv/mse-3", "differ in evict"),
+        ("quanto-4+sinks=4", "takes no options"),
+        ("mse-3+sink=4", "'sink=4' is not an option"),
+        ("mse-3+window=-1", "'window=-1' is not an option"),
+        ("mse-3+centre=no", "'centre=no' is not an option"),
+        ("mse-3+sinks=1+sinks=2", "given twice"),
+        ("mse-3+key_scale=lenght", "lenght"),
+        ("absent:Mine", "there is no module 'absent'"),
+        ("mine.py:Int8", "Leave out the .py"),
+        ("mine:", "not of the form module:name"),
+        ("mine:Absent", "mine.py defines no 'Absent'"),
+        ("needy:Mine", "importing needy raised ModuleNotFoundError.*a_missing_package"),
+        ("garbled:Mine", "importing garbled raised SyntaxError"),
+        ("mine:NUMBER", "not a method .it is of type int"),
+        ("mine:NoDecode", "not a method .it has no decode"),
+        ("mine:algorithm_1", "not a method .missing a required argument: 'bits'"),
+    ],
+)
+def test_a_bad_name_is_refused_before_the_model_loads(name, cause, tmp_path):
+    (tmp_path / "needy.py").write_text("import a_missing_package")
+    (tmp_path / "garbled.py").write_text("def (")
+    with pytest.raises(ValueError, match=cause):
+        run("needle", methods=name, model=str(tmp_path / "never loaded"))
+
+
+def written(name, methods, tmp_path, monkeypatch, **flags):
+    """Run an experiment, check that its files show every name, and return its summary."""
+    texts = []
+
+    def lay_out(figure, *args, **kwargs):
+        texts.extend(text.get_text().replace("\n", "") for text in figure.findobj(plt.Text))
+
+    monkeypatch.setattr(Figure, "savefig", lay_out)
+    result = run(name, out=(out := tmp_path / "out"), methods=methods, **flags)
+    assert json.loads((out / f"{name}.json").read_text()) == result
+    for method in methods:
+        assert any(method in text for text in texts)
+        assert any(method in path.read_text() for path in out.glob("*.md"))
+        assert any(method.replace("_", r"\_") in path.read_text() for path in out.glob("*.tex"))
+    return result["summary"]
+
+
+@pytest.mark.parametrize("name", ["needle", "longbench", "quality", "agreement", "ablation", "speed"])
+def test_every_experiment_on_caches_takes_the_same_names(name, tmp_path, monkeypatch):
+    methods = [OWN, "mse-8/mse-4", "fp8+window=4" if name == "agreement" else "kivi-3"]
+    if name == "needle":
+        from tq.experiments.needle.experiment import SIZES, Size
+
+        monkeypatch.setitem(SIZES, "smoke", Size([400], 2, 700, 1))
+    monkeypatch.setattr(clock.gc, "collect", lambda: 0)
+    summary = written(
+        name, methods, tmp_path, monkeypatch, model=save_byte_model(tmp_path / "model"), device="cpu"
+    )
+    if name == "speed":
+        assert summary["decode"][0]["backends"] == dict(
+            zip(methods, ["torch", "numba", "torch"], strict=True)
+        )
+        assert summary["step"][1]["bytes"]["mse-8/mse-4"] == 2 * 480 * (66 + 34)
+        assert all(row["must"] is None for row in summary["targets"])
+    else:
+        assert np.mean(summary.get("needle", summary)["methods"]["mse-8/mse-4"]["bits"]) == 6.5
+
+
+def test_a_name_keeps_its_colour_under_options_and_is_wrapped_for_a_figure():
+    assert method_colour("mse-3+sinks=4") == method_colour("mse-3") != method_colour("mine:Int8")
+    assert method_label(OWN).split("\n") == ["mine:Int8/mse-4", "+sinks=2+window=8", "+centre"]
+
+
+def test_distortion_gives_each_width_to_a_method_that_requires_bits(tmp_path, monkeypatch):
+    names = ["mse", "mine:algorithm_1", "mine:Fitted"]
+    methods = written("distortion", names, tmp_path, monkeypatch, device="cpu")["views"]["given"]["methods"]
+    assert methods["mine:algorithm_1"] == methods["mse"]
+    for point in methods["mine:Fitted"]:
+        assert point["stored_bits"] == 8 and 0 < max(point["d_mse"]) < 1e-3
+
+
+def test_recall_searches_a_readers_codes_across_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexes, "BLOCK", 300)
+    names = ["mse", "mine:algorithm_1", "mine:Fitted"]
+    widths = written("recall", names, tmp_path, monkeypatch, device="cpu")["sets"]["synthetic"]["bits"]
+    for bits, row in widths.items():
+        named, own, fitted = (row["methods"][name] for name in names)
+        assert own["recall"] == pytest.approx(named["recall"], abs=0.01)
+        assert own["bytes_per_vector"] == 4 * int(bits) + 2
+        assert fitted["bytes_per_vector"] == 32 and fitted["recall"][0] > 0.95
+
+
+def test_index_time_counts_a_readers_bytes(tmp_path, monkeypatch):
+    rows = written("index-time", ["mine:algorithm_1", "mine:Int8"], tmp_path, monkeypatch)["rows"]
+    assert [row["bytes_per_vector"] for row in rows] == [10, 32, 18, 32]
+
+
+@pytest.mark.parametrize("name", ["distortion", "recall", "index-time"])
+@pytest.mark.parametrize(
+    "method, cause",
+    [
+        ("mine:RECIPE", "is a cache's recipe"),
+        ("mine:Int8+sinks=4", "pairs and options are for a cache"),
+        ("mine:Broken", "'mine:Broken' cannot store vectors of width .*KeyError"),
+        ("mine:NotFinite", "found NaN"),
+    ],
+)
+def test_a_bad_method_on_vectors_is_refused_before_any_example(name, method, cause, monkeypatch):
+    monkeypatch.setattr(find(name), "compute", lambda *_: pytest.fail("an example was computed"))
+    with pytest.raises(ValueError, match=cause):
+        run(name, methods=["mse", method])
+
+
+def test_a_run_is_not_resumed_after_its_module_is_edited(mine, tmp_path, monkeypatch):
+    monkeypatch.setattr("tq.experiments.runner.write_report", lambda *_: None)
+    flags = {"out": tmp_path / "out", "methods": "mine:Int8", "device": "cpu"}
+    assert run("recall", **flags) == run("recall", **flags)
+    mine.write_text(mine.read_text().replace("16", "32"))
+    with pytest.raises(ValueError, match="checksum of the module mine"):
+        run("recall", **flags)
