@@ -9,6 +9,16 @@ from tq.experiments.harness.side_by_side import SideBySide, codes_read
 from tq.experiments.methods import bits_per_value, make_cache
 
 METHODS = ["snapkv", "pyramidkv", "kivi-2", "polarquant", "q4_0", "fp8", "paper-3.5", "book-3"]
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "intermediate_size": [64] * 4,
+    "activation_sparsity_pattern": [0.0] * 4,
+    "vocab_size_per_layer_input": 97,
+    "hidden_size_per_layer_input": 8,
+}
 
 
 def alone(model, name, prompt):
@@ -19,10 +29,16 @@ def alone(model, name, prompt):
 
 @pytest.mark.parametrize(
     ("kind", "methods"),
-    [("llama", METHODS), ("gemma3_text", ["mse-3", "q4_0", "snapkv"]), ("gemma2", ["mse-8/mse-4+sinks=2"])],
+    [
+        ("llama", METHODS),
+        ("gemma3_text", ["mse-3", "q4_0", "snapkv"]),
+        ("gemma2", ["mse-8/fp8+sinks=2"]),
+        ("gemma3n_text", ["mse-8+sinks=2", "fp8"]),
+    ],
 )
 def test_sharing_the_prefill_equals_running_each_method_from_scratch(kind, methods):
-    model, prompt, text = tiny_model(kind, head_dim=32), tokens(200), tokens(6, seed=1)
+    model = tiny_model(kind, head_dim=32, **(SHARED_KEYS if kind == "gemma3n_text" else {}))
+    prompt, text = tokens(200), tokens(6, seed=1)
     run = SideBySide(model, methods, prompt[0].tolist(), seed=3)
     logits = run.logits(text[0].tolist())
     for name, ours in zip(["full", *methods], logits, strict=True):

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from transformers import Cache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from tq.experiments.harness.models import cache_argument
 from tq.experiments.methods import FULL, bits_per_value, make_cache
@@ -130,7 +130,7 @@ class SideBySide:
             raise ValueError(f"a prompt needs at least 2 tokens, not {len(prompt)}")
         self.model, self.held_back = model, prompt[-1]
         self.caches = {name: make_cache(model, name, seed) for name in (FULL, *methods)}
-        if any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer) for x in self.caches[FULL].layers):
+        if any(isinstance(x, LinearAttentionCacheLayerMixin) for x in self.caches[FULL].layers):
             raise ValueError(f"{type(model).__name__} has recurrent layers, whose prefill cannot be shared")
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", len(prompt))
         if len(prompt) > limit:
