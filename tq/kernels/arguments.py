@@ -53,3 +53,18 @@ class Context(NamedTuple):
     first: int = 0  # The oldest position that a query may see. A mask's column 0 stands for it.
     sinks: Sinks | None = None
     recent: Recent | None = None
+
+    def check(self) -> None:
+        """Refuse positions that have no row, since a kernel would read whatever memory lies there."""
+        start, stop, capacity = (
+            self.first - self.origin,
+            self.length - self.origin,
+            self.keys.indices.shape[2],
+        )
+        if not 0 <= start <= stop <= capacity:
+            raise ValueError(f"rows {start} to {stop} lie outside codes of {capacity} rows")
+        if self.recent and self.recent.keys.shape[2] != self.length - self.recent.start:
+            raise ValueError(
+                f"positions {self.recent.start} to {self.length} need one exact copy each, "
+                f"but there are {self.recent.keys.shape[2]}"
+            )

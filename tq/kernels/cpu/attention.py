@@ -93,14 +93,14 @@ def _rotate_back(job: AttendJob, task: Task) -> None:
 def _copy_to_tile(exact: ExactTokens, tensor: Bytes, dim: int, task: Task, first: int, count: int) -> None:
     clear(task.spare + dim, LANES)
     for t in range(count):
-        read(tensor, exact.form, (task.head * exact.rows + (first + t) % exact.rows) * dim, dim, task.spare)
+        read(tensor, exact.form, (task.head * exact.rows + first + t) * dim, dim, task.spare)
         for j in range(0, dim, LANES):
             store(task.tile + (j * BLOCK + t * LANES), load(task.spare + j, LANES))
 
 
 @kernel
 def _read_exact(job: AttendJob, task: Task, exact: ExactTokens, start: int, stop: int) -> None:
-    """Rows `start` to `stop` of the sinks or, counting on past its end, of the ring."""
+    """Attend to rows `start` to `stop` of the sinks, or of the recent tokens."""
     are_sinks, rows, pitch = present(exact.positions), task.rows, job.pitch
     key_dim, value_dim = job.keys.layout.dim, job.values.layout.dim
     for first in range(start, stop, BLOCK):
@@ -109,7 +109,7 @@ def _read_exact(job: AttendJob, task: Task, exact: ExactTokens, start: int, stop
             query, seen = task.first_query + i, 0
             for t in range(count):
                 row = first + t
-                position = exact.positions[task.batch * exact.rows + row] if are_sinks else exact.origin + row
+                position = exact.positions[task.batch * exact.rows + row] if are_sinks else exact.start + row
                 if (position < window_start(job, query)) == are_sinks:
                     seen |= visible(job, task.batch, query, position) << t
             task.seen[i] = seen
@@ -151,7 +151,7 @@ def attend_task(job: AttendJob, number: int, scratch: Floats, shared: Longs) -> 
         start, stop = max(job.first, window_start(job, task.first_query)), job.length
         if not present(job.mask.seen):
             stop -= job.queries - task.first_query - task.queries
-        _read_exact(job, task, recent, start - recent.origin, stop - recent.origin)
+        _read_exact(job, task, recent, start - recent.start, stop - recent.start)
 
     dim = job.values.layout.dim
     apart = job.queries_a_task * job.group * (dim + 2)

@@ -12,15 +12,14 @@ from tq.kernels.cpu.tables import CODES, round_up
 
 
 class ExactTokens(NamedTuple):
-    """The sinks or the window's ring. It has no rows if the recipe has none."""
+    """A `Sinks` or a `Recent`. It has no rows if the recipe keeps no such tokens."""
 
     keys: Bytes = 0
     values: Bytes = 0
     form: int = 0
     rows: int = 0
-    positions: Longs = 0  # the sinks'
-    origin: int = 0  # the ring's, like the next two
-    start: int = 0
+    positions: Longs = 0  # Only sinks have these.
+    start: int = 0  # The position of the recent token in row 0.
     window: int = 0
 
 
@@ -94,7 +93,7 @@ def _own_position(job: AttendJob, query: int) -> int:
 
 @inlined
 def window_start(job: AttendJob, query: int) -> int:
-    """From this position on, the query reads the ring."""
+    """The position from which the query reads the exact copies of recent tokens, and not their codes."""
     if job.recent.rows == 0:
         return job.length
     return max(job.recent.start, _own_position(job, query) - job.recent.window + 1)

@@ -118,7 +118,7 @@ def _exact(tokens: Sinks | Recent | None, batch: int, heads: int, key_dim: int, 
         positions = _address(tokens.positions, (batch, rows), torch.int64)
         return EXACT.pack(ExactTokens(keys, values, FORMATS[dtype], rows, positions))
     return EXACT.pack(
-        ExactTokens(keys, values, FORMATS[dtype], rows, 0, tokens.start, tokens.start, tokens.window)
+        ExactTokens(keys, values, FORMATS[dtype], rows, start=tokens.start, window=tokens.window)
     )
 
 
@@ -129,7 +129,7 @@ def _mask(mask: Tensor | None, batch: int, queries: int, tokens: int) -> bytes:
     fits = shape in ((1, 1, queries, tokens), (batch, 1, queries, tokens))
     if not fits or mask.dtype != torch.bool or not mask.is_cpu:
         raise ValueError(
-            f"expected a boolean mask for {batch} sequences of {queries} queries on the CPU, "
+            f"expected a boolean mask for {batch} sequences, {queries} queries and {tokens} tokens on the CPU, "
             f"not {mask.dtype} of shape {tuple(shape)} on {mask.device}"
         )
     return MASK.pack(Mask(mask.data_ptr(), strides[0] if shape[0] > 1 else 0, strides[2], strides[3]))
@@ -137,7 +137,14 @@ def _mask(mask: Tensor | None, batch: int, queries: int, tokens: int) -> bytes:
 
 def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float) -> Tensor:
     """As `tq.kv.attention.attend`."""
-    keys, values, length, origin, first, sinks, recent = context
+    context.check()
+    keys, values, length, origin, first = (
+        context.keys,
+        context.values,
+        context.length,
+        context.origin,
+        context.first,
+    )
     batch, query_heads, queries, key_dim = query.shape
     heads, value_dim = keys.indices.shape[1], values.layout.dim
     if query_heads % heads:
@@ -161,8 +168,8 @@ def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float)
     job = AttendJob(
         key_record,
         value_record,
-        _exact(sinks, batch, heads, key_dim, value_dim),
-        _exact(recent, batch, heads, key_dim, value_dim),
+        _exact(context.sinks, batch, heads, key_dim, value_dim),
+        _exact(context.recent, batch, heads, key_dim, value_dim),
         _mask(mask, batch, queries, length - first),
         query.data_ptr(),
         FORMATS[query.dtype],

@@ -44,8 +44,6 @@ def combine_kernel(
     query_stride: tl.int64,
     channel_stride: tl.int64,
     splits: tl.int32,
-    ring_origin: tl.int32,
-    ring_size: tl.int32,
     ordered: tl.int32,
     centred: tl.int32,
     scaling: float,
@@ -102,7 +100,7 @@ def combine_kernel(
                 position = window_start + i
                 wanted = position < length
                 keys, values = recent_keys, recent_values
-                token = head * ring_size + ((position - ring_origin) % ring_size + ring_size) % ring_size
+                token = head * (length - recent_start) + (position - recent_start)
             keys += token[:, None] * KEYS.dim + key_channel[None, :]
             values += token[:, None] * VALUES.dim + channel[None, :]
             k = widen(tl.load(keys, wanted[:, None] & (key_channel[None, :] < KEYS.dim), 0.0))
@@ -135,8 +133,6 @@ def combine(query: Tensor, context: Context, view: View, partials: Partials, sca
         *view,
         *query.stride(),
         partials.peaks.shape[1],
-        recent.start if recent else 0,
-        recent.keys.shape[2] if recent else 0,
         int(values.order is not None),
         int(values.mean is not None),
         float(scaling),

@@ -32,12 +32,13 @@ class View(NamedTuple):
 
 
 def view_of(query: Tensor, context: Context, mask: Tensor | None) -> View:
-    keys, _, length, origin, first, sinks, recent = context
+    context.check()
+    length, first, sinks, recent = context.length, context.first, context.sinks, context.recent
     batch, query_heads, queries, _ = query.shape
-    heads = keys.indices.shape[1]
+    heads = context.keys.indices.shape[1]
     if mask is not None:
-        if mask.shape[-1] > length - origin:
-            raise ValueError(f"the mask covers {mask.shape[-1]} tokens, but only {length - origin} are held")
+        if mask.shape[-1] != length - first:
+            raise ValueError(f"the mask covers {mask.shape[-1]} tokens, but the context has {length - first}")
         mask = mask if mask.stride(-1) == 1 else mask.contiguous()
         mask = mask.expand(batch, 1, queries, -1).view(torch.uint8)
     return View(
