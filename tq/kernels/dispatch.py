@@ -72,6 +72,8 @@ def context_of(history: History, first: int) -> Context:
 def layer_kernels(keys: Method, values: Method, dtype: torch.dtype, device: torch.device) -> LayerKernels:
     """The kernels for a layer with these two methods."""
     quantizers = _inner_quantizer(keys), _inner_quantizer(values)
+    if device.type not in COMPILERS:
+        raise NotImplementedError(f"there are none for the device {device.type!r}")
     kernels = _load(device.type)
     layouts = quantizers[0].to(device).layout, quantizers[1].to(device).layout
     found = LayerKernels(COMPILERS[device.type], layouts, kernels.encode, kernels.attend)
@@ -96,7 +98,7 @@ def encoder(quantizer: Quantizer, device: torch.device) -> Callable[[Tensor], Te
 def scorer(quantizer: Quantizer, queries: Tensor) -> Callable[[Tensor], Tensor]:
     """A faster `quantizer.scorer(queries)`, for a few queries on a CPU."""
     layout = layer_kernels(quantizer, quantizer, torch.float32, queries.device).layouts[0]
-    return partial(_load("scan").scores, quantizer.rotate(queries.detach()), layout=layout)
+    return partial(_load("cpu.search").scores, quantizer.rotate(queries.detach()), layout=layout)
 
 
 def _inner_quantizer(method: Method) -> Quantizer:
@@ -114,8 +116,6 @@ def _inner_quantizer(method: Method) -> Quantizer:
 
 
 def _load(name: str) -> Any:
-    if name not in (*COMPILERS, "scan"):
-        raise NotImplementedError(f"there are none for the device {name!r}")
     module = _import(name)
     if isinstance(module, str):
         raise NotImplementedError(module)

@@ -3,8 +3,10 @@
 from tq.kernels.cpu.floats import LOWEST, read
 from tq.kernels.cpu.job import AttendJob, ExactTokens, Task, mark_coded, visible, window_start
 from tq.kernels.cpu.means import add_mean_scores, find_amplitudes
-from tq.kernels.cpu.memory import (
+from tq.kernels.cpu.products import BLOCK, add_product, dot_rows
+from tq.kernels.cpu.simd import (
     FLOATS,
+    LANES,
     LONGS,
     Bytes,
     Floats,
@@ -12,16 +14,15 @@ from tq.kernels.cpu.memory import (
     clear,
     inlined,
     kernel,
+    load,
     present,
+    store,
     take_ticket,
     view,
 )
-from tq.kernels.cpu.products import BLOCK, add_product, dot_rows
-from tq.kernels.cpu.shuffles import LANES
 from tq.kernels.cpu.softmax import PEAK, STEADY, mass_of, merge, weigh
 from tq.kernels.cpu.tables import stage_of
 from tq.kernels.cpu.unpack import unpack
-from tq.kernels.cpu.vectors import load, store
 
 
 @kernel

@@ -10,12 +10,30 @@ import numpy as np
 
 from tq.kernels.cpu.floats import TINY, read, write
 from tq.kernels.cpu.means import subtract_mean
-from tq.kernels.cpu.memory import INTS, Bytes, Floats, Ints, Record, clear, inlined, kernel, present, view
 from tq.kernels.cpu.products import add_product
 from tq.kernels.cpu.rounding import round_along_trellis, round_each
-from tq.kernels.cpu.shuffles import LANES
+from tq.kernels.cpu.simd import (
+    INTS,
+    LANES,
+    Bytes,
+    Floats,
+    Ints,
+    Lanes,
+    Record,
+    clear,
+    inlined,
+    kernel,
+    lane_numbers,
+    largest,
+    load,
+    present,
+    store,
+    total,
+    view,
+    where,
+    zeros,
+)
 from tq.kernels.cpu.tables import CODES, StageTables, stage_of
-from tq.kernels.cpu.vectors import Lanes, lane_numbers, largest, load, store, total, where, zeros
 from tq.scales import SCALES
 
 TOKENS_A_TASK = 64

@@ -6,8 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from tq.kernels.cpu.memory import FLOATS, SHORTS, Bytes, Floats, inlined, kernel, view
-from tq.kernels.cpu.vectors import Lanes, reinterpret, to_floats, where
+from tq.kernels.cpu.simd import (
+    FLOATS,
+    SHORTS,
+    Bytes,
+    Floats,
+    Lanes,
+    inlined,
+    kernel,
+    reinterpret,
+    to_floats,
+    view,
+    where,
+)
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}

@@ -6,8 +6,8 @@ queries in each query head that shares the key head, so all of them share one pa
 
 from typing import Annotated, Any, NamedTuple
 
-from tq.kernels.cpu.memory import Bytes, Floats, Longs, Record, inlined, kernel, present
 from tq.kernels.cpu.products import BLOCK
+from tq.kernels.cpu.simd import Bytes, Floats, Longs, Record, inlined, kernel, present
 from tq.kernels.cpu.tables import CODES, round_up
 
 

@@ -6,11 +6,9 @@ and those come from one small table however long the context is.
 """
 
 from tq.kernels.cpu.floats import cosine, sine
-from tq.kernels.cpu.memory import Floats, kernel
 from tq.kernels.cpu.products import BLOCK, add_product
-from tq.kernels.cpu.shuffles import LANES
+from tq.kernels.cpu.simd import LANES, Floats, kernel, load, store
 from tq.kernels.cpu.tables import RopeTables
-from tq.kernels.cpu.vectors import load, store
 
 
 @kernel

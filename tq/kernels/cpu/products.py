@@ -6,9 +6,7 @@ A tile is such a matrix with one row for each of `BLOCK` tokens, small enough to
 
 import numpy as np
 
-from tq.kernels.cpu.memory import Floats, inlined, kernel
-from tq.kernels.cpu.shuffles import LANES
-from tq.kernels.cpu.vectors import Lanes, join, load, store, sums, zeros
+from tq.kernels.cpu.simd import LANES, Floats, Lanes, inlined, join, kernel, load, store, sums, zeros
 
 BLOCK = 32  # tokens in a tile
 PAIR, SQUARE = 2 * LANES, LANES * LANES

@@ -2,10 +2,27 @@
 
 import numpy as np
 
-from tq.kernels.cpu.memory import INTS, Floats, Ints, inlined, kernel, view
-from tq.kernels.cpu.shuffles import IN_REGISTERS, LANES, look_up
+from tq.kernels.cpu.simd import (
+    IN_REGISTERS,
+    INTS,
+    LANES,
+    Floats,
+    Ints,
+    Lanes,
+    halves,
+    inlined,
+    interleave,
+    kernel,
+    lane_numbers,
+    load,
+    look_up,
+    store,
+    to_bits,
+    view,
+    where,
+    zeros,
+)
 from tq.kernels.cpu.tables import MEMORY, STATES, StageTables
-from tq.kernels.cpu.vectors import Lanes, halves, interleave, lane_numbers, load, store, to_bits, where, zeros
 
 _BRANCHES, _QUARTER = 2 * STATES, LANES // 4
 

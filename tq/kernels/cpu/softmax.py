@@ -7,9 +7,20 @@ import math
 
 from tq.kernels.cpu.floats import LOWEST, TINY, exp
 from tq.kernels.cpu.job import AttendJob, Task
-from tq.kernels.cpu.memory import Floats, clear, inlined, kernel
 from tq.kernels.cpu.products import BLOCK
-from tq.kernels.cpu.vectors import from_bits, largest, load, store, to_bits, total, where
+from tq.kernels.cpu.simd import (
+    Floats,
+    clear,
+    from_bits,
+    inlined,
+    kernel,
+    largest,
+    load,
+    store,
+    to_bits,
+    total,
+    where,
+)
 
 # A row of `task.softmax` holds BLOCK partial sums of weights, then these two.
 PEAK = BLOCK

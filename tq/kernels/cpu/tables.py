@@ -8,9 +8,19 @@ import numpy as np
 
 from tq import viterbi
 from tq.kernels.cpu.floats import FORMATS
-from tq.kernels.cpu.memory import Bytes, Floats, Ints, Record, Shorts, inlined, view
 from tq.kernels.cpu.products import BLOCK, in_strips
-from tq.kernels.cpu.shuffles import LANES, TABLE, spread_pattern
+from tq.kernels.cpu.simd import (
+    LANES,
+    TABLE,
+    Bytes,
+    Floats,
+    Ints,
+    Record,
+    Shorts,
+    inlined,
+    spread_pattern,
+    view,
+)
 from tq.kv.rope import Rope
 from tq.layout import Layout, Stage
 from tq.scales import SCALES

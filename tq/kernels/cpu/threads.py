@@ -6,19 +6,17 @@ next task from a shared counter until none is left. A call owns all its memory, 
 """
 
 import ctypes
-import hashlib
 from array import array
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import cfunc, types
 
 from tq.kernels.cpu.attention import attend_task
+from tq.kernels.cpu.compilation import c_function, source_digest
 from tq.kernels.cpu.encoder import ENCODE_JOB, encode_task
 from tq.kernels.cpu.job import ATTEND_JOB
-from tq.kernels.cpu.memory import BYTES, LONGS, Floats, Longs, Record, take_ticket, view
+from tq.kernels.cpu.simd import BYTES, LONGS, Floats, Longs, Record, take_ticket, view
 from tq.kernels.cpu.tables import ALIGNMENT
 
 ENCODE, ATTEND = range(2)
@@ -41,14 +39,10 @@ _TEAM_SIZE = TEAM.size
 
 
 def _compile() -> Any:
-    # Numba notices an edit only to this file, but it also files compiled code under the values that a
-    # function closes over. So the worker mentions a digest of all the kernels' source.
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()[:7]
-    version = int.from_bytes(digest)
+    digest = source_digest()
 
     def work(address: Any) -> None:
-        _ = version
+        _ = digest  # This makes the digest part of the key in Numba's cache.
         team, counters, job = view(address, TEAM), view(address, LONGS), view(address, BYTES) + _TEAM_SIZE
         scratch = team.scratch + take_ticket(counters) * team.scratch_size
         task = take_ticket(counters + 1)
@@ -59,7 +53,7 @@ def _compile() -> Any:
                 attend_task(view(job, ATTEND_JOB), task, scratch, team.shared)
             task = take_ticket(counters + 1)
 
-    return cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(work)
+    return c_function(work)
 
 
 def _find_openmp() -> Any:

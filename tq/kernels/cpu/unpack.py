@@ -3,11 +3,24 @@
 from typing import Any
 
 from tq.kernels.cpu.floats import read
-from tq.kernels.cpu.memory import BYTES, Bytes, Floats, kernel, prefetch, present, view
 from tq.kernels.cpu.products import BLOCK
-from tq.kernels.cpu.shuffles import IN_REGISTERS, LANES, REACH, look_up, spread
+from tq.kernels.cpu.simd import (
+    BYTES,
+    IN_REGISTERS,
+    LANES,
+    REACH,
+    Bytes,
+    Floats,
+    kernel,
+    load,
+    look_up,
+    prefetch,
+    present,
+    spread,
+    store,
+    view,
+)
 from tq.kernels.cpu.tables import MEMORY, CodeTables, LayoutTables, StageTables, stage_of
-from tq.kernels.cpu.vectors import load, store
 
 
 @kernel

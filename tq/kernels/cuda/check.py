@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tq.base import Quantizer
 from tq.kernels.cuda import attention, encoding
+from tq.kernels.cuda.launch import is_out_of_memory
 from tq.kernels.cuda.plan import plan
 from tq.kernels.dispatch import codes_of, context_of
 from tq.kv.attention import attend
@@ -37,9 +38,9 @@ def check_supported(keys: Layout, values: Layout, dtype: torch.dtype, device: to
         try:
             _compare(keys, values, dtype, device)
             _failures[kind] = None
-        except torch.OutOfMemoryError:
-            raise  # That says nothing about the kernels.
         except Exception as error:  # Triton, its C compiler, ptxas and the driver share no narrower class.
+            if is_out_of_memory(error):
+                raise
             _failures[kind] = f"they failed their check on {device} ({type(error).__name__}: {error})"
     if _failures[kind]:
         raise NotImplementedError(_failures[kind])

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tq.kernels.arguments import Context
 from tq.kernels.cuda.floats import LOWEST, TINY, narrow, widen
-from tq.kernels.cuda.launch import kernel, optional
+from tq.kernels.cuda.launch import kernel, launch, optional
 from tq.kernels.cuda.plan import plan
 from tq.kernels.cuda.scan import MAX_SPLITS, Partials
 from tq.kernels.cuda.visibility import View, hide
@@ -122,7 +122,9 @@ def combine(query: Tensor, context: Context, view: View, partials: Partials, sca
     batch, query_heads, queries, _ = query.shape
     exact = (*(sinks or (None, None))[:2], *(recent or (None, None))[:2])
     output = query.new_empty(batch, queries, query_heads, value_shape.dim)
-    combine_kernel[(len(partials.peaks),)](
+    launch(
+        combine_kernel,
+        (len(partials.peaks),),
         query,
         output,
         matrix,

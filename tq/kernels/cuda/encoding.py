@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tq.kernels.arguments import Codes
 from tq.kernels.cuda.floats import TINY, dot, largest, narrow, widen
-from tq.kernels.cuda.launch import kernel, optional
+from tq.kernels.cuda.launch import kernel, launch, optional
 from tq.kernels.cuda.plan import plan
 from tq.kernels.cuda.rounding import along_trellis, nearest
 from tq.kernels.cuda.turning import cos_sin, turn_table
@@ -141,7 +141,9 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
         raise ValueError(f"{tokens} tokens from row {row} on do not fit in {capacity} rows")
     rows = 8 if shape.stages[0].states else 16  # the search is serial, so it gets a warp for each vector
     with torch.cuda.device_of(x):
-        encode_kernel[(-(-count // rows),)](
+        launch(
+            encode_kernel,
+            (-(-count // rows),),
             x,
             codes.indices,
             codes.scales,

@@ -1,7 +1,8 @@
-"""What every launcher needs so that one compiled kernel serves all lengths, batches and options."""
+"""Launching a Triton kernel: compile it once for all lengths, batches and options, or decline if that fails."""
 
 from collections.abc import Callable
 from functools import cache
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,46 @@ def kernel(*views: str) -> Callable[[Callable[..., None]], Any]:
         return triton.jit(function, do_not_specialize=[*integers, *views])
 
     return decorate
+
+
+_failures: dict[tuple[Any, ...], str] = {}  # For each variant of a kernel that failed to compile, the reason.
+
+
+def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """`function[grid](*arguments, **constants)`, but raise NotImplementedError if it does not compile.
+
+    Triton compiles a variant for each set of constants when it is first launched, which may be long after
+    `check_supported`. It forgets a failure, and would spend seconds on it again at every step.
+    """
+    if _failures and (reason := _failures.get(_variant(function, arguments, constants))):
+        raise NotImplementedError(reason)
+    try:
+        function[grid](*arguments, **constants)
+    except Exception as error:
+        if not _is_from_compiler(error):
+            raise
+        reason = f"their {function.__name__} failed to compile ({type(error).__name__}: {error})"
+        _failures[_variant(function, arguments, constants)] = reason
+        raise NotImplementedError(reason) from error
+
+
+def _variant(function: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, ...]:
+    tensors = [(x.dtype, x.device) for x in arguments if isinstance(x, Tensor)]
+    return function.__name__, *tensors, *constants.items()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether Python, torch or the CUDA driver ran out of memory, which says nothing about the kernels."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def _is_from_compiler(error: Exception) -> bool:
+    """Triton's passes, ptxas and the C compiler share no class of error, so ask where it was raised."""
+    # The compiler's module also loads the kernel, and there the driver may report another kernel's fault.
+    if is_out_of_memory(error) or "Triton Error [CUDA]" in str(error):
+        return False
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
+    return any(name.startswith("triton.compiler.") for name in modules)
 
 
 class Card(NamedTuple):

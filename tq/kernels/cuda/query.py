@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tq.kernels.arguments import Codes
 from tq.kernels.cuda.floats import widen
-from tq.kernels.cuda.launch import kernel, optional
+from tq.kernels.cuda.launch import kernel, launch, optional
 from tq.kernels.cuda.plan import plan
 from tq.kernels.cuda.turning import turn_table
 
@@ -68,7 +68,9 @@ def rotate(query: Tensor, keys: Codes, scaling: float) -> Tensor:
     batch, query_heads, queries, _ = query.shape
     heads, device = keys.indices.shape[1], query.device
     rotated = matrix.new_empty(batch * query_heads * queries, shape.width + shape.padded_dim)
-    rotate_kernel[(len(rotated),)](
+    launch(
+        rotate_kernel,
+        (len(rotated),),
         query,
         matrix,
         optional(keys.order, torch.int16, device),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tq.kernels.arguments import Context
 from tq.kernels.cuda.floats import LOWEST, dot, largest, widen
-from tq.kernels.cuda.launch import card, kernel
+from tq.kernels.cuda.launch import card, kernel, launch
 from tq.kernels.cuda.plan import padded, plan
 from tq.kernels.cuda.turning import cos_sin, turn_table
 from tq.kernels.cuda.unpack import fetch, look_up
@@ -169,7 +169,9 @@ def scan(rotated: Tensor, context: Context, view: View, dtype: torch.dtype) -> P
         rotated.new_empty(len(rotated), splits),
         rotated.new_empty(len(rotated), splits, value_plan.shape.width),
     )
-    scan_kernel[heads, splits, blocks](
+    launch(
+        scan_kernel,
+        (heads, splits, blocks),
         rotated,
         keys.indices,
         keys.scales,

@@ -3,18 +3,15 @@
 Torch unpacks codes through 64-bit temporaries. A batch of queries shares that cost, and a lone one cannot.
 """
 
-import hashlib
 from array import array
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from numba import cfunc, types
 from torch import Tensor
 
-from tq.kernels.cpu.memory import Floats, Record, view
+from tq.kernels.cpu.compilation import c_function, source_digest
 from tq.kernels.cpu.products import BLOCK, dot_rows
-from tq.kernels.cpu.shuffles import LANES
+from tq.kernels.cpu.simd import LANES, Floats, Record, view
 from tq.kernels.cpu.tables import CODES, CodeTables, prepare_layout, prepare_rope, round_up
 from tq.kernels.cpu.unpack import unpack
 from tq.layout import Layout
@@ -33,12 +30,10 @@ SCAN_JOB = Record(ScanJob)
 
 
 def _compile() -> Any:
-    # As in `cpu.threads`: the digest makes Numba's cache notice an edit to the pieces.
-    sources = sorted(Path(__file__).with_name("cpu").glob("*.py"))
-    version = int.from_bytes(hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()[:7])
+    digest = source_digest()
 
     def scan(address: Any) -> None:
-        _ = version
+        _ = digest  # This makes the digest part of the key in Numba's cache.
         job = view(address, SCAN_JOB)
         codes, pitch, tile = job.codes, job.pitch, job.scratch
         spare, products = tile + BLOCK * pitch, tile + 3 * BLOCK * pitch
@@ -50,7 +45,7 @@ def _compile() -> Any:
                 for t in range(count):
                     job.scores[row * codes.capacity + first + t] = products[row * pitch + t]
 
-    return cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(scan)
+    return c_function(scan)
 
 
 _SCAN = _compile()

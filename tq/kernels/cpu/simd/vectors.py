@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from tq.kernels.cpu.memory import Lowered
+from tq.kernels.cpu.simd.memory import Lowered
 
 Lanes = Any  # for annotations: a value whose Numba type is a Vector
 I32 = ir.IntType(32)

@@ -13,8 +13,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from tq.kernels.cpu.memory import Lowered
-from tq.kernels.cpu.vectors import I32, Vector, pick
+from tq.kernels.cpu.simd.memory import Lowered
+from tq.kernels.cpu.simd.vectors import I32, Vector, pick
 
 # Numba files compiled code under this same list, so code for one processor is never loaded for another.
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
