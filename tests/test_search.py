@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 import tq
 from tq import search
+from tq.layout import Layout
 from tq.search import top_k
 
 QUANTIZERS = {
@@ -27,6 +28,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(search, "BLOCK_VALUES", 21 * 48)
 
 
+@pytest.mark.filterwarnings("ignore:tq is using plain PyTorch.*trellises")
 @pytest.mark.parametrize(
     "device, backend",
     [("cpu", "torch"), ("cpu", "auto"), pytest.param("cuda", "auto", marks=pytest.mark.cuda)],
@@ -79,7 +81,7 @@ def test_memory_does_not_grow_with_queries_or_codes_and_nothing_leaves_the_devic
 
 
 def test_a_few_queries_are_scored_without_unpacking_in_torch(monkeypatch):
-    monkeypatch.setattr(search.coding, "look_up", None)
+    monkeypatch.setattr(Layout, "unpack", None)
     assert top_k(MSE, X[:3], CODES[::2], 1)[1][[0, 2]].tolist() == [[0], [1]]
 
 
@@ -100,7 +102,7 @@ def test_no_queries_half_precision_gradients_and_autocast(backend):
         ({"queries": QUERIES[:, :20]}, ValueError, "width 21"),
         ({"queries": QUERIES[0]}, ValueError, "must be matrices"),
         ({"queries": QUERIES * torch.nan}, ValueError, "NaN in queries"),
-        ({"queries": QUERIES.to("meta")}, ValueError, "on meta but the codes are on cpu"),
+        ({"queries": QUERIES.to("meta")}, ValueError, "on the codes' device, cpu, not on meta"),
         ({"queries": QUERIES * 5e37}, ValueError, "overflows"),
         ({"codes": X}, TypeError, "uint8"),
         ({"codes": CODES[:, 1:]}, ValueError, "codes of 10 bytes"),

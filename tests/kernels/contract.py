@@ -1,14 +1,51 @@
-"""What every backend must do, checked against decode-then-attend on the same codes."""
+"""What every path must do, checked against decode-then-attend in float64 on the same codes."""
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from tq.kernels import coding, reference
-from tq.kernels.layout import Rope
+from tq.backends import Backend
+from tq.base import Quantizer
+from tq.kernels.arguments import Context
+from tq.kernels.dispatch import context_of
+from tq.kv import method
+from tq.kv.centring import Centred
+from tq.kv.history import History
 from tq.kv.layer import PackedLayer
+from tq.kv.outliers import OutliersFirst
 from tq.kv.recipe import Recipe, as_recipe
+from tq.kv.rope import Rope
+from tq.kv.scoring import Scoring
+
+
+class Case(NamedTuple):
+    query: Tensor
+    context: Context  # What a kernel reads.
+    mask: Tensor | None
+    keys: Tensor  # All the tokens, as they were before they were encoded.
+    values: Tensor
+    history: History  # The same codes, as the general path reads them.
+
+
+def append(layer, keys, values, real=None):
+    """Store tokens as a step does. `real`, (batch, tokens), is false at padding."""
+    layer.prepare(keys, values)
+    return layer.store(keys, values, None, None if real is None else Scoring(1.0, real.diag_embed()[:, None]))
+
+
+def split(history):
+    """A history that the core has encoded, with its indices and scales apart, as kernels need them."""
+    history = history.copy()
+    for store in (history.keys, history.values):
+        quantizer, (rows,) = store.method, store.codes
+        while hasattr(quantizer, "inner"):
+            quantizer = quantizer.inner
+        store.layout = quantizer.to(rows.device).layout
+        store.codes = tuple(part.contiguous() for part in store.layout.split(rows))
+    return history
 
 
 def make_case(
@@ -29,13 +66,13 @@ def make_case(
     dtype=torch.float32,
     device="cpu",
 ):
-    """A query, the history that it reads, its mask, and the exact keys and values of all `tokens`.
+    """The last `queries` of `tokens` tokens, in a layer that no kernel has touched.
 
     `padding` gives each sequence's number of left pads. `crop` tokens are added and removed before the
     queries' own, so that the window has lost copies.
     """
     recipe = replace(as_recipe(recipe), sinks=sinks, window=window, centre=centre)
-    layer = PackedLayer(recipe, 0, "torch", sliding, rope)
+    layer = PackedLayer(recipe, Backend("torch", torch.device(device)), sliding_window=sliding, rope=rope)
     generator = torch.Generator().manual_seed(tokens)
 
     def draw(count, width, length):  # transposed, as a model's projections are, with uneven channels
@@ -49,38 +86,49 @@ def make_case(
     real = positions >= torch.tensor(padding or [0] * batch, device=device)[:, None]
     past = tokens - queries
     for part in (slice(0, max(past - 3, 1)), *(slice(t, t + 1) for t in range(max(past - 3, 1), past))):
-        layer.append(keys[:, :, part], values[:, :, part], real[:, part])
+        append(layer, keys[:, :, part], values[:, :, part], real[:, part])
     if crop:
         layer.activate_past_recording()
-        layer.append(keys[:, :, :crop], values[:, :, :crop])
+        append(layer, keys[:, :, :crop], values[:, :, :crop])
         layer.crop(-crop)
     first = layer.get_mask_sizes(queries)[1]
-    history = layer.append(keys[:, :, past:], values[:, :, past:], real[:, past:])
+    history = append(layer, keys[:, :, past:], values[:, :, past:], real[:, past:])
     mask = None
     if padding or sliding:
         age = positions[past:, None] - positions
         mask = (real[:, None, None] & (age >= 0) & (age < (sliding or tokens)))[..., first:]
-    return query, history, mask, keys, values
+    return Case(query, context_of(split(history), first), mask, keys, values, history)
+
+
+def core_encode(x, codes, row, position):
+    """What a kernel's `encode` must do, by the core's methods."""
+    coder, statistics, tokens = Quantizer(codes.layout), {}, x.shape[2]
+    if codes.order is not None:
+        coder, statistics["order"] = OutliersFirst(coder), codes.order
+    if codes.mean is not None:
+        coder, statistics["prompt_mean"] = Centred(coder, codes.rope), codes.mean
+    positions = torch.arange(position, position + tokens, device=x.device)
+    rows = method.encode(coder, x.float().contiguous(), positions, statistics)
+    codes.indices[:, :, row : row + tokens], codes.scales[:, :, row : row + tokens] = codes.layout.split(rows)
 
 
 def decode(codes, origin, length):
-    rows = length - origin
-    levels = coding.look_up(codes.indices[:, :, :rows], codes.scales[:, :, :rows], codes.layout)
-    x = reference.rotate_back(levels, codes).cpu().double()
+    """The vectors in float64, from what `Layout` and `Codes` say that the codes mean."""
+    layout, rows = codes.layout, length - origin
+    code = layout.unpack(layout.join(codes.indices[:, :, :rows], codes.scales[:, :, :rows]))
+    x = torch.zeros(*codes.indices.shape[:2], rows, layout.dim, dtype=torch.float64)
+    for stage, indices, scale in zip(layout.stages, code[::2], code[1::2], strict=True):
+        x[..., stage.channels] += (scale.double() * stage.look_up(indices) @ stage.matrix.double()).cpu()
+    if codes.order is not None:
+        x = torch.empty_like(x).scatter_(-1, codes.order.cpu().long()[:, :, None].expand_as(x), x)
     if codes.mean is None:
         return x
     mean = codes.mean.cpu().double()[:, :, None].repeat(1, 1, rows, 1)
     if codes.rope is not None:
         a, b = codes.rope.halves
-        angles = (
-            torch.arange(origin, length).double()[:, None]
-            * torch.tensor(codes.rope.steps)
-            * 2
-            * math.pi
-            / 2**32
-        )
-        turned = torch.complex(mean[..., a], mean[..., b]) * torch.exp(1j * angles)
-        mean[..., a], mean[..., b] = turned.real, turned.imag
+        phases = torch.arange(origin, length)[:, None] * torch.tensor(codes.rope.steps) % 2**32
+        pairs = torch.complex(mean[..., a], mean[..., b]) * torch.exp(2j * math.pi / 2**32 * phases.double())
+        mean[..., a], mean[..., b] = pairs.real, pairs.imag
     return x + mean
 
 
@@ -88,11 +136,12 @@ def make_rope(pairs, interleaved=False):
     return Rope(tuple(round(2**32 / (2 * math.pi) * 1e4 ** (-i / pairs)) for i in range(pairs)), interleaved)
 
 
-def decode_then_attend(query, history, mask, keys, values, scaling):
+def decode_then_attend(case, scaling):
     """One query at a time in float64, with the exact tokens taken from the original keys and values."""
-    length, origin, sinks, recent = history[2:]
+    query, context, mask, keys, values, _ = case
+    length, origin, sinks, recent = context.length, context.origin, context.sinks, context.recent
     output = torch.zeros(len(query), query.shape[2], query.shape[1], values.shape[3], dtype=torch.float64)
-    decoded = [decode(codes, origin, length) for codes in history[:2]]
+    decoded = [decode(codes, origin, length) for codes in (context.keys, context.values)]
     positions = torch.arange(origin, length)
     for b in range(len(query)):
         for i, t in enumerate(range(length - query.shape[2], length)):
@@ -106,7 +155,7 @@ def decode_then_attend(query, history, mask, keys, values, scaling):
             if recent is not None:
                 is_exact |= positions >= max(recent.start, t - recent.window + 1)
             k, v = (
-                torch.where(is_exact[:, None], x[b, :, origin:].cpu().double(), rounded[b])[:, seen]
+                torch.where(is_exact[:, None], x[b, :, origin - length :].cpu().double(), rounded[b])[:, seen]
                 for x, rounded in zip((keys, values), decoded, strict=True)
             )
             q = query[b, :, i].cpu().double().unflatten(0, (len(k), -1))
@@ -114,19 +163,22 @@ def decode_then_attend(query, history, mask, keys, values, scaling):
     return output
 
 
-def check_attend(attend, tolerance=2e-5, **case):
-    query, history, mask, keys, values = make_case(**case)
-    output = attend(query, history, mask, 0.17)
-    assert output.dtype == query.dtype and output.is_contiguous()
-    expected = decode_then_attend(query, history, mask, keys, values, 0.17)
-    tolerance = max(tolerance, torch.finfo(query.dtype).eps)
+def check_output(output, case, tolerance=2e-5):
+    assert output.dtype == case.query.dtype and output.is_contiguous()
+    tolerance = max(tolerance, torch.finfo(output.dtype).eps)
+    expected = decode_then_attend(case, 0.17)
     torch.testing.assert_close(output.cpu().double(), expected, atol=tolerance, rtol=tolerance)
 
 
-def check_encode(encode, **case):
+def check_attend(attend, tolerance=2e-5, **settings):
+    case = make_case(**settings)
+    check_output(attend(case.query, case.context, case.mask, 0.17), case, tolerance)
+
+
+def check_encode(encode, **settings):
     """A coordinate within rounding of an edge may fall on either side; all other codes are the same."""
-    _, history, _, keys, values = make_case(**case)
-    for x, codes in ((keys, history.keys), (values, history.values)):
+    case = make_case(**settings)
+    for x, codes in ((case.keys, case.context.keys), (case.values, case.context.values)):
         mine = codes._replace(
             indices=torch.full_like(codes.indices, 255), scales=torch.ones_like(codes.scales)
         )

@@ -2,6 +2,8 @@ import ctypes
 import mmap
 import os
 import platform
+import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +11,29 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 
-from tests.kernels.contract import CASES, case_id, check_attend, check_encode, make_case, make_rope
-from tq.kernels import cpu, reference
-from tq.kernels.cpu import launch, shuffles, threads
-from tq.kernels.layout import Layout
+from tests.kernels.contract import (
+    CASES,
+    case_id,
+    check_attend,
+    check_encode,
+    core_encode,
+    decode_then_attend,
+    make_case,
+    make_rope,
+)
+from tq.kernels import cpu
+from tq.kernels.cpu import launch, threads
+from tq.kernels.cpu.compilation import source_digest
+from tq.kernels.cpu.simd import FLOATS, view
+from tq.kernels.cpu.simd.shuffles import PATH
+from tq.kernels.cpu.tables import CODES
+from tq.kernels.cpu.unpack import unpack
 from tq.kv.recipe import BOOK, QUANTIZERS, Recipe
+from tq.layout import Layout
 from tq.trellis import TrellisQuantizer
 
 CPU = torch.device("cpu")
@@ -66,21 +83,23 @@ def test_threads_share_the_context_and_merge_their_parts(case, threaded):
 
 @pytest.mark.parametrize("name", NAMED)
 def test_a_token_gets_the_same_codes_alone_as_in_a_prompt(name, threaded):
-    _, history, _, keys, _ = named_case(name)
-    together, alone = blank(history.keys), blank(history.keys)
+    _, context, _, keys, *_ = named_case(name)
+    together, alone = blank(context.keys), blank(context.keys)
     cpu.encode(keys, together, 0, 0)
     for t in range(keys.shape[2]):
         cpu.encode(keys[:, :, t : t + 1], alone, t, t)
     assert torch.equal(together.indices, alone.indices) and torch.equal(together.scales, alone.scales)
 
 
-def test_the_mean_turns_rightly_after_a_billion_tokens():
-    query, history, _, keys, _ = named_case("book-3")
-    far = history._replace(origin=10**9, length=10**9 + history.length)
-    torch.testing.assert_close(cpu.attend(query, far, None, 0.17), reference.attend(query, far, None, 0.17))
-    mine, theirs = blank(history.keys), blank(history.keys)
+def test_rope_rotates_the_mean_rightly_after_a_billion_tokens():
+    case = named_case("book-3")
+    context, keys = case.context, case.keys
+    far = context._replace(origin=10**9, first=10**9, length=10**9 + context.length)
+    expected = decode_then_attend(case._replace(context=far), 0.17).float()
+    torch.testing.assert_close(cpu.attend(case.query, far, None, 0.17), expected)
+    mine, theirs = blank(context.keys), blank(context.keys)
     cpu.encode(keys, mine, 0, 10**9)
-    reference.encode(keys, theirs, 0, 10**9)
+    core_encode(keys, theirs, 0, 10**9)
     assert (mine.indices == theirs.indices).all(-1).float().mean() > 0.99
 
 
@@ -90,33 +109,34 @@ def test_the_mean_turns_rightly_after_a_billion_tokens():
     + [(torch.float16, 1e-6), (torch.float16, 6e3)],
 )
 def test_very_small_and_very_large_vectors(dtype, size):
-    _, history, _, keys, _ = make_case("mse-4", tokens=9)
+    _, context, _, keys, *_ = make_case("mse-4", tokens=9)
     x = (keys * size).to(dtype).mT.contiguous().mT  # and with its channels far apart
-    mine, theirs = blank(history.keys), blank(history.keys)
+    mine, theirs = blank(context.keys), blank(context.keys)
     cpu.encode(x, mine, 0, 0)
-    reference.encode(x, theirs, 0, 0)
+    core_encode(x, theirs, 0, 0)
     assert torch.equal(mine.indices, theirs.indices) and torch.equal(mine.scales, theirs.scales)
 
 
 @pytest.mark.parametrize("name", NAMED)
 @pytest.mark.parametrize(("bad", "dtype"), [(torch.nan, torch.float32), (torch.inf, torch.float16)])
 def test_nan_comes_out_as_nan_in_its_own_heads_only(name, bad, dtype):
-    query, history, _, keys, values = named_case(name, dtype=dtype)
+    query, context, _, keys, values, _ = named_case(name, dtype=dtype)
     keys[0, 0, 5, 7] = values[0, 1, 69, 0] = bad
     query[1, 2, 0, 9] = torch.nan
-    cpu.encode(keys, history.keys, 0, 0)
-    cpu.encode(values, history.values, 0, 0)
-    spoilt = cpu.attend(query, history, None, 0.17).isnan().any(-1)[:, 0]
+    cpu.encode(keys, context.keys, 0, 0)
+    cpu.encode(values, context.values, 0, 0)
+    spoilt = cpu.attend(query, context, None, 0.17).isnan().any(-1)[:, 0]
     assert spoilt.tolist() == [[True] * 6, [False, False, True, False, False, False]]
 
 
 def test_any_mask_and_a_query_that_sees_nothing(threaded):
-    query, history, *_ = named_case("book-3", sinks=2, window=4, queries=3)
+    case = named_case("book-3", sinks=2, window=4, queries=3)
     mask = (torch.rand(1, 1, 60, 3, generator=torch.Generator().manual_seed(0)) < 0.5).mT
     mask[:, :, 1] = False
-    output = cpu.attend(query, history, mask, 0.17)
+    case = case._replace(mask=mask, context=case.context._replace(first=10))
+    output = cpu.attend(case.query, case.context, mask, 0.17)
     assert not output[:, 1].any()
-    torch.testing.assert_close(output, reference.attend(query, history, mask, 0.17))
+    torch.testing.assert_close(output, decode_then_attend(case, 0.17).float())
 
 
 def fenced(x, at_end):
@@ -134,8 +154,8 @@ def fenced(x, at_end):
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize(("name", "dim"), [("mse-1", 3), ("mse-8", 17), ("paper-2.5", 50), ("book-4", 32)])
 def test_no_byte_outside_a_tensor_is_touched(name, dim, at_end):
-    query, history, mask, keys, _ = make_case(
-        name, dims=(dim, dim), tokens=65, sinks=1, centre=True, rope=make_rope(1), padding=[0, 1]
+    query, context, mask, keys, *_ = make_case(
+        name, dims=(dim, dim), tokens=65, sinks=1, window=3, centre=True, rope=make_rope(1), padding=[0, 1]
     )
     fence = partial(fenced, at_end=at_end)
 
@@ -144,43 +164,48 @@ def test_no_byte_outside_a_tensor_is_touched(name, dim, at_end):
             part = part._replace(indices=part.indices[:, :, :65], scales=part.scales[:, :, :65])
         return part._make(fence(x) if isinstance(x, torch.Tensor) else x for x in part)
 
-    tight = history._replace(
-        keys=moved(history.keys), values=moved(history.values), sinks=moved(history.sinks)
+    tight = context._replace(
+        **{name: moved(getattr(context, name)) for name in ("keys", "values", "sinks", "recent")}
     )
-    assert torch.equal(cpu.attend(fence(query), tight, fence(mask), 1), cpu.attend(query, history, mask, 1))
+    assert torch.equal(cpu.attend(fence(query), tight, fence(mask), 1), cpu.attend(query, context, mask, 1))
     cpu.encode(fence(keys), tight.keys, 0, 0)
-    torch.testing.assert_close(tight.keys.scales, history.keys.scales[:, :, :65])
+    torch.testing.assert_close(tight.keys.scales, context.keys.scales[:, :, :65])
 
 
 def test_tensors_that_do_not_fit_are_refused():
-    query, history, _, keys, _ = make_case()
-    strided = history.keys._replace(indices=history.keys.indices.mT.contiguous().mT)
+    query, context, _, keys, *_ = make_case(window=4)
+    early = context._replace(recent=context.recent._replace(start=60))
+    strided = context.keys._replace(indices=context.keys.indices.mT.contiguous().mT)
     for message, call in {
-        "outside codes": lambda: cpu.encode(keys, history.keys, 50, 50),
-        "width 64": lambda: cpu.encode(keys[..., :60], history.keys, 0, 0),
+        "outside codes": lambda: cpu.encode(keys, context.keys, 50, 50),
+        "width 64": lambda: cpu.encode(keys[..., :60], context.keys, 0, 0),
         "contiguous": lambda: cpu.encode(keys, strided, 0, 0),
-        "of shape": lambda: cpu.attend(query[:1], history, None, 1),
-        "evenly": lambda: cpu.attend(query[:, :5], history, None, 1),
-        "float64": lambda: cpu.attend(query.double(), history, None, 1),
-        "rows -1 to 70": lambda: cpu.attend(query, history, torch.ones(1, 1, 1, 71, dtype=torch.bool), 1),
-        "boolean mask": lambda: cpu.attend(query, history, torch.ones(1, 1, 1, 70), 1),
+        "of shape": lambda: cpu.attend(query[:1], context, None, 1),
+        "evenly": lambda: cpu.attend(query[:, :5], context, None, 1),
+        "float64": lambda: cpu.attend(query.double(), context, None, 1),
+        "rows -1 to 70": lambda: cpu.attend(query, context._replace(first=-1), None, 1),
+        "70 tokens": lambda: cpu.attend(query, context, torch.ones(1, 1, 1, 71, dtype=torch.bool), 1),
+        "60 to 70 need one exact copy each": lambda: cpu.attend(query, early, None, 1),
+        "boolean mask": lambda: cpu.attend(query, context, torch.ones(1, 1, 1, 70), 1),
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
 
 
-def test_obstacles_are_named():
-    def obstacle(layout, dtype=torch.float32):
-        return cpu.obstacle(layout, layout, dtype, CPU)
-
+def test_what_the_kernels_do_not_take_is_named():
     layouts = {name: QUANTIZERS[name](32, 0).layout for name in ("mse-3", "turbo4", "trellis-2")}
-    assert not any(map(obstacle, layouts.values()))
-    finer = replace(layouts["trellis-2"].stages[0], levels=torch.linspace(-1, 1, 64))
-    assert "4 bits" in obstacle(Layout((finer,)))
-    larger = replace(layouts["trellis-2"].stages[0], taps=(0o24, 0o103))
-    assert "32 states" in obstacle(Layout((larger,)))
-    assert "float64" in obstacle(layouts["mse-3"], torch.float64)
-    assert "float16" in obstacle(Layout(layouts["mse-3"].stages, torch.float16))
+    for layout in layouts.values():
+        cpu.check_supported(layout, layout, torch.float32, CPU)
+    plain, stage = layouts["mse-3"], layouts["trellis-2"].stages[0]
+    for reason, layout, dtype in (
+        ("4 bits", Layout((replace(stage, levels=torch.linspace(-1, 1, 64)),)), torch.float32),
+        ("32 states", Layout((replace(stage, taps=(0o24, 0o103)),)), torch.float32),
+        ("not torch.float64", plain, torch.float64),
+        ("not torch.float16", Layout(plain.stages, torch.float16), torch.float32),
+    ):
+        for pair in ((layout, plain), (plain, layout)):
+            with pytest.raises(NotImplementedError, match=reason):
+                cpu.check_supported(*pair, dtype, CPU)
 
 
 def test_python_threads_can_call_at_once(threaded):
@@ -193,22 +218,42 @@ def test_python_threads_can_call_at_once(threaded):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_the_kernels_run_on_torchs_threads_and_start_none():
-    query, history, *_ = make_case(tokens=2000)
+    query, context, *_ = make_case(tokens=2000)
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
         torch.ones(2**20).sum()  # starts torch's pool
         running = set(os.listdir("/proc/self/task"))
         assert (threads.thread_count(10**9), threads.thread_count(1)) == (2, 1)
-        cpu.attend(query, history, None, 1)
+        cpu.attend(query, context, None, 1)
         assert set(os.listdir("/proc/self/task")) <= running and torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(before)
 
 
-def test_the_expected_instructions_are_in_use():
-    assert os.environ.get("TQ_TEST_CPU_PATH", shuffles.PATH) == shuffles.PATH
-    assert {"avx512": 16, "avx2": 8, "portable": 8}[shuffles.PATH] == shuffles.LANES
+def test_unpacking_uses_the_widest_shuffle_instructions_that_the_processor_has():
+    """The answers are the same without them, so only the machine code shows it."""
+
+    @numba.cfunc(numba.void(numba.types.voidptr))
+    def probe(address):
+        unpack(view(address, CODES), 0, 0, 32, view(address, FLOATS), view(address, FLOATS))
+
+    processor = os.environ.get("TQ_TEST_CPU_PATH", torch.backends.cpu.get_cpu_capability().lower())
+    register, assembly = {"avx512": "zmm", "avx2": "ymm"}.get(processor), probe._library.get_asm_str()
+    for instruction in ("vpshufb", "vpermps"):  # The first spreads the bytes, and the second looks levels up.
+        registers = re.findall(rf"{instruction}\s.*%([yz]mm)", assembly)
+        assert max(registers, default=None) == register, instruction
+
+
+@pytest.mark.parametrize("name", ["softmax.py", "simd/vectors.py"])
+def test_an_edit_to_any_source_file_changes_the_key_in_numbas_cache(name, tmp_path):
+    copy = shutil.copytree(
+        Path(cpu.__file__).parent, tmp_path / "cpu", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    compiled_with = [cell.cell_contents for cell in threads._WORKER.__wrapped__.__closure__]
+    assert source_digest(copy) in compiled_with
+    (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
+    assert source_digest(copy) not in compiled_with
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="only x86 has a choice")
@@ -217,7 +262,7 @@ def test_the_expected_instructions_are_in_use():
 )
 def test_the_paths_for_other_processors(path, name, features):
     """They share this process's cache on disk. Code loaded for the wrong path would misread its tables."""
-    if path == shuffles.PATH or shuffles.PATH == "portable":
+    if path == PATH or PATH == "portable":
         pytest.skip("this processor has run that path already, or cannot")
     chosen = "test_contract or instructions or no_byte or nan_comes or very_small"
     run = subprocess.run(

@@ -5,24 +5,43 @@ import re
 import subprocess
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 import tq
-from tests.kernels.contract import CASES, case_id, check_attend, check_encode, make_case, make_rope
-from tq.kernels import backends, reference
+from tests.kernels.contract import (
+    CASES,
+    append,
+    case_id,
+    check_attend,
+    check_encode,
+    check_output,
+    core_encode,
+    decode_then_attend,
+    make_case,
+    make_rope,
+)
+from tq.backends import Backend
+from tq.kernels import cpu, dispatch
+from tq.kv.layer import PackedLayer
+from tq.kv.recipe import as_recipe
+from tq.kv.scoring import Scoring
+from tq.trellis import TAPS
 
 triton = pytest.importorskip("triton")
 
 from tq.kernels import cuda  # noqa: E402
-from tq.kernels.cuda import attention, check, encoding, scan  # noqa: E402
+from tq.kernels.cuda import attention, check, encoding, launch, scan  # noqa: E402
+from tq.kernels.cuda import query as query_kernel  # noqa: E402
 from tq.kernels.cuda.launch import Card  # noqa: E402
 
+CPU = torch.device("cpu")
 HALF, BRAIN = torch.float16, torch.bfloat16
 T4_SHARED_BYTES = 65_536
 
@@ -90,6 +109,11 @@ def name(case):
 
 
 def attends(device, **case):
+    if case.get("queries", 1) > attention.MAX_QUERIES:  # The kernels leave these to the general path.
+        query, context, mask, *_ = make_case(device=device, **case)
+        assert cuda.attend(query, context, mask, 0.17) is None
+        with patch.object(attention, "MAX_QUERIES", case["queries"]):
+            return attends(device, **case)
     # Levels, queries and weights enter a 16-bit model's products as float16.
     tolerance = 2e-5 if case.get("dtype", torch.float32) == torch.float32 else 3e-3
     check_attend(cuda.attend, tolerance, device=device, **case)
@@ -126,14 +150,14 @@ def test_the_path_that_a_t4_takes(run):
 
 
 def spreads_nan(device, recipe, dtype):
-    query, history, _, *inputs = make_case(
+    query, context, _, keys, values, _ = make_case(
         recipe, batch=1, heads=(4, 4), dims=(16, 16), tokens=9, dtype=dtype, device=device
     )
     query[0, 2, 0, 5] = torch.nan
-    for head, (x, codes) in enumerate(zip(inputs, history[:2], strict=True)):
+    for head, (x, codes) in enumerate(((keys, context.keys), (values, context.values))):
         x[0, head, 4, 3] = torch.nan
         cuda.encode(x[:, :, 4:5], codes, 4, 4)
-    output = cuda.attend(query, history, None, 0.2)[0, 0]
+    output = cuda.attend(query, context, None, 0.2)[0, 0]
     assert output[:3].isnan().all() and output[3].isfinite().all()
 
 
@@ -145,15 +169,15 @@ def test_nan_in_a_key_value_or_query_reaches_its_own_head_alone(run, recipe, dty
 
 
 def keeps_its_range(device, size):
-    query, history, _, keys, values = make_case(
+    query, context, _, keys, values, _ = make_case(
         "mse-4", **{**SMALL, "dtype": BRAIN}, tokens=16, device=device
     )
     keys[:, :, 2], values[:, :, 3] = 0, 0
     outputs = []
     for factor in (1, size):
-        cuda.encode(keys / factor, history.keys, 0, 0)
-        cuda.encode(values * factor, history.values, 0, 0)
-        outputs.append(cuda.attend(query * factor, history, None, 0.17) / factor)
+        cuda.encode(keys / factor, context.keys, 0, 0)
+        cuda.encode(values * factor, context.values, 0, 0)
+        outputs.append(cuda.attend(query * factor, context, None, 0.17) / factor)
     torch.testing.assert_close(outputs[1], outputs[0])
     assert outputs[0].abs().max() > 0.1
 
@@ -165,7 +189,7 @@ def test_sizes_far_outside_float16_change_nothing(run, size):
 
 def reaches_far(device):
     """The second head's codes begin 2^31 bytes into the buffer, and its tokens at position 10^9."""
-    query, near, _, keys, _ = make_case(
+    case = make_case(
         "mse-8",
         batch=1,
         heads=(2, 2),
@@ -175,9 +199,9 @@ def reaches_far(device):
         rope=make_rope(128),
         device=device,
     )
-    start, capacity = 10**9, 2**23
-    reference.encode(keys, near.keys, 0, start)
-    near = near._replace(values=near.keys._replace(rope=None), origin=start, length=start + 4)
+    query, near, keys, start, capacity = case.query, case.context, case.keys, 10**9, 2**23
+    core_encode(keys, near.keys, 0, start)
+    near = near._replace(values=near.keys._replace(rope=None), origin=start, first=start, length=start + 4)
     far = near.keys._replace(  # the CPU backs only the pages that are touched
         indices=near.keys.indices.new_empty(1, 2, capacity, 256),
         scales=near.keys.scales.new_empty(1, 2, capacity, 1),
@@ -186,11 +210,19 @@ def reaches_far(device):
     assert (far.indices[:, :, :4] == near.keys.indices[:, :, :4]).float().mean() > 0.99
     far.indices[:, :, :4] = near.keys.indices[:, :, :4]
     output = cuda.attend(query, near._replace(keys=far, values=far._replace(rope=None)), None, 0.1)
-    torch.testing.assert_close(output, reference.attend(query, near, None, 0.1), atol=1e-4, rtol=1e-4)
+    expected = decode_then_attend(case._replace(context=near), 0.1)
+    torch.testing.assert_close(output.cpu().double(), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_offsets_and_angles_do_not_overflow(run):
     run(reaches_far)
+
+
+@contextmanager
+def triton_on_the_cpu():
+    """Make `dispatch` choose the Triton kernels for CPU tensors too."""
+    with patch.dict(dispatch.COMPILERS, cpu="triton"), patch.object(dispatch, "_import", lambda name: cuda):
+        yield
 
 
 def generates(device):
@@ -199,9 +231,9 @@ def generates(device):
     model, ids = tiny_model("gemma3_text").to(device), tokens(12, batch=2).to(device)
     ids[0, :3] = 0
     recipe, logits = tq.Recipe("paper-3.5", "mse-4", sinks=2, window=3, centre=True), {}
-    for backend in (backends.TORCH, backends.Backend("triton", cuda.encode, cuda.attend)):
-        with patch.object(backends, "select", return_value=backend):
-            cache = tq.TurboQuantCache(model, recipe)
+    for backend in ("torch", "triton"):
+        with triton_on_the_cpu():
+            cache = tq.TurboQuantCache(model, recipe, backend)
             options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
             output = model.generate(ids, attention_mask=ids > 0, past_key_values=cache, **options)
         logits[cache.backend] = torch.stack(output.logits)
@@ -212,18 +244,20 @@ def test_a_model_generates_as_with_the_torch_backend(run):
     run(generates)
 
 
-def layouts(device, seed=0):
-    return [tq.TurboQuantMSE(16, 3, seed + i).layout.on(torch.device(device)) for i in range(2)]
+def quantizers(seed=0):
+    return [tq.TurboQuantMSE(16, 3, seed + i) for i in range(2)]
 
 
 def passes_its_check_once(device):
     with (
-        patch.dict(check._verdicts, clear=True),
+        triton_on_the_cpu(),
+        patch.dict(check._failures, clear=True),
         patch.object(attention, "attend", wraps=attention.attend) as spy,
     ):
-        assert cuda.obstacle(*layouts(device), HALF, torch.device(device)) is None
+        device = torch.empty(0, device=device).device  # As a layer names it: "cuda:0" for "cuda".
+        dispatch.layer_kernels(*quantizers(), HALF, device)
         calls = spy.call_count
-        assert cuda.obstacle(*layouts(device, seed=7), HALF, torch.device(device)) is None
+        dispatch.layer_kernels(*quantizers(seed=7), HALF, device)
         assert spy.call_count == calls > 0
 
 
@@ -235,69 +269,96 @@ def no_compiler(*args):
     raise RuntimeError("ptxas died")
 
 
+# The CPU kernels stand in for Triton kernels that are right.
 FAULTS = {
-    "attention differs .* by 0.1": (reference.encode, lambda *args: 1.1 * reference.attend(*args)),
-    "attention differs .* by nan": (reference.encode, lambda *args: torch.nan * reference.attend(*args)),
-    "36 of 36 codes differ": (lambda x, *args: reference.encode(-x, *args), reference.attend),
-    "ptxas died": (no_compiler, reference.attend),
+    "attention differs .* by 0.1": (core_encode, lambda *args: 1.1 * cpu.attend(*args)),
+    "attention differs .* by nan": (core_encode, lambda *args: torch.nan * cpu.attend(*args)),
+    "36 of 36 codes differ": (lambda x, *args: core_encode(-x, *args), cpu.attend),
+    "ptxas died": (no_compiler, cpu.attend),
 }
 
 
 @pytest.mark.parametrize("reason", FAULTS)
 def test_a_faulty_kernel_warns_once_and_gives_way_to_torch(reason, monkeypatch):
-    monkeypatch.setattr(check, "_verdicts", {})
+    monkeypatch.setattr(check, "_failures", {})
     monkeypatch.setattr(encoding, "encode", FAULTS[reason][0])
     monkeypatch.setattr(attention, "attend", FAULTS[reason][1])
-    monkeypatch.setattr(backends, "resolve", lambda name, device: "triton")
-    monkeypatch.setattr(backends, "import_module", lambda name: cuda)
-    cpu = torch.device("cpu")
-    with pytest.warns(RuntimeWarning, match=reason) as caught:
-        assert backends.select("auto", *layouts(cpu), HALF, cpu) is backends.TORCH
-        assert backends.select("auto", *layouts(cpu, seed=7), HALF, cpu) is backends.TORCH
+    with triton_on_the_cpu(), pytest.warns(RuntimeWarning, match=reason) as caught:
+        backend = Backend("auto", CPU)
+        assert backend.find("layer_kernels", *quantizers(), HALF, CPU) is None
+        assert backend.find("layer_kernels", *quantizers(seed=7), HALF, CPU) is None
         with pytest.raises(ValueError, match=reason):
-            backends.select("triton", *layouts(cpu), HALF, cpu)
+            Backend("triton", CPU).find("layer_kernels", *quantizers(), HALF, CPU)
     assert len(caught) == 1
 
 
-@pytest.mark.filterwarnings("error")
-def test_what_the_kernels_do_not_take_is_named_without_a_warning():
-    cpu, (plain, _) = torch.device("cpu"), layouts("cpu")
-    deep = replace(plain, stages=(replace(plain.stages[0], taps=tq.trellis.TAPS[64]),))
-    assert "float64" in cuda.obstacle(plain, plain, torch.float64, cpu)
-    assert "not 257" in cuda.obstacle(plain, tq.TurboQuantMSE(257, 1).layout, HALF, cpu)
-    assert "32 states" in cuda.obstacle(deep, plain, HALF, cpu)
+def test_running_out_of_memory_in_the_first_check_is_not_held_against_the_kernels(monkeypatch):
+    monkeypatch.setattr(check, "_failures", {})
+    monkeypatch.setattr(encoding, "encode", Mock(wraps=core_encode, side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr(attention, "attend", cpu.attend)
+    layouts = [quantizer.layout for quantizer in quantizers()]
+    with pytest.raises(torch.OutOfMemoryError):
+        cuda.check_supported(*layouts, HALF, CPU)
+    encoding.encode.side_effect = None
+    cuda.check_supported(*layouts, HALF, CPU)
+
+
+def test_what_the_kernels_do_not_take_is_named():
+    plain = quantizers()[0].layout
+    for reason, keys, values, dtype in (
+        ("not torch.float64", plain, plain, torch.float64),
+        ("not 257", plain, tq.TurboQuantMSE(257, 1).layout, HALF),
+        ("32 states", replace(plain, stages=(replace(plain.stages[0], taps=TAPS[64]),)), plain, HALF),
+    ):
+        with pytest.raises(NotImplementedError, match=reason):
+            cuda.check_supported(keys, values, dtype, CPU)
 
 
 def test_rows_outside_the_buffer_are_refused():
-    query, history, _, keys, _ = make_case(tokens=5)
+    query, context, _, keys, *_ = make_case(tokens=5, window=2)
     with pytest.raises(ValueError, match="do not fit"):
-        cuda.encode(keys, history.keys, history.keys.indices.shape[2] - 4, 0)
-    with pytest.raises(ValueError, match="only 5 are held"):
-        cuda.attend(query, history, torch.ones(1, 1, 1, 6, dtype=torch.bool), 1.0)
+        cuda.encode(keys, context.keys, context.keys.indices.shape[2] - 4, 0)
+    with pytest.raises(ValueError, match="covers 6 tokens, but the context has 5"):
+        cuda.attend(query, context, torch.ones(1, 1, 1, 6, dtype=torch.bool), 1.0)
+    with pytest.raises(ValueError, match="rows -1 to 5"):
+        cuda.attend(query, context._replace(first=-1), None, 1.0)
+    with pytest.raises(ValueError, match="one exact copy each"):
+        cuda.attend(query, context._replace(recent=context.recent._replace(start=0)), None, 1.0)
+
+
+def pretend_card(monkeypatch, capability):
+    """Make Triton compile for a card that is not here. Nothing can be launched on it."""
+    from triton.backends.compiler import GPUTarget
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(scan, "card", lambda device: Card(100, tensor_cores=capability >= 80))
+
+
+def shifted(x):
+    """The same tensor, at an address that is not a multiple of 16."""
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
 
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """Run the launchers for a card that is not here. Triton compiles what they ask for, and stops."""
-    from triton.backends.compiler import GPUTarget
+    """Run the launchers. Triton compiles what they ask for, and stops."""
 
-    def compile_for(capability, **case):
-        driver = SimpleNamespace(
-            get_current_device=lambda: f"sm_{capability}",
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-        monkeypatch.setattr(scan, "card", lambda device: Card(100, tensor_cores=capability >= 80))
-        kernels, launch = {}, triton.JITFunction.run
+    def compile_for(capability, place=lambda x: x, **case):
+        pretend_card(monkeypatch, capability)
+        kernels, run = {}, triton.JITFunction.run
 
         def record(self, *args, warmup, **kwargs):
-            kernels[self.__name__] = launch(self, *args, warmup=True, **kwargs)
+            kernels[self.__name__] = run(self, *args, warmup=True, **kwargs)
 
-        query, history, mask, keys, _ = make_case(**{"heads": (8, 2), "tokens": 5, **case})
+        query, context, mask, keys, *_ = make_case(**{"heads": (8, 2), "tokens": 5, **case})
         with patch.object(triton.JITFunction, "run", record):
-            cuda.encode(keys[:, :, 1:], history.keys, 1, 1)
-            cuda.attend(query, history, mask, 0.1)
+            cuda.encode(place(keys[:, :, 1:]), context.keys, 1, 1)
+            cuda.attend(place(query), context, None if mask is None else place(mask), 0.1)
         assert len(kernels) == 4
         return kernels
 
@@ -334,32 +395,102 @@ def test_the_kernels_compile_and_fit(compiled, tmp_path, capability, recipe, dim
 def test_no_length_batch_or_option_compiles_a_kernel_again(compiled):
     common = {"recipe": "mse-4", "dims": (128, 128), "dtype": BRAIN}
     first = compiled(80, **common)
+    for name, kernel in first.items():
+        # Left alone, Triton compiles in whether an integer is 1 or a multiple of 16. The cases below cannot
+        # give every argument every such value, so ask Triton too.
+        integers = [p for p in kernel.src.fn.params if kernel.src.signature[p.name] in ("i32", "i64")]
+        assert integers and [p.name for p in integers if not p.do_not_specialize] == [], name
     for case in (
         {"tokens": 2},
         {"tokens": 16, "batch": 1},
         {"tokens": 1025, "sinks": 1, "window": 16, "padding": [0, 3]},
+        {"tokens": 40, "heads": (1, 1), "queries": 3, "sliding": 8},
+        {"padding": [0, 3], "place": shifted},
     ):
-        assert compiled(80, **common, **case) == first
+        again = compiled(80, **common, **case)
+        assert [name for name in first if again[name] is not first[name]] == [], case
+    larger_group = compiled(80, **common, heads=(16, 2))  # This shows that a second compilation is seen.
+    assert [name for name in first if larger_group[name] is not first[name]] == ["scan_kernel"]
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """A mock in place of the first pass of Triton's compiler, which only the scan kernel reaches."""
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    pretend_card(monkeypatch, 86)  # No other test has compiled for this card.
+    monkeypatch.setattr(launch, "_failures", {})
+    monkeypatch.setattr(CUDABackend, "make_ttir", Mock())
+    monkeypatch.setattr(query_kernel.rotate_kernel, "run", Mock())
+    return CUDABackend.make_ttir
+
+
+def decoding_layer(backend, case):
+    """A layer that holds the case's tokens, and whose Triton kernels have passed their first check."""
+    with (
+        triton_on_the_cpu(),
+        patch.object(cuda, "check_supported"),
+        patch.object(cuda, "encode", core_encode),
+    ):
+        layer = PackedLayer(as_recipe("mse-3"), Backend(backend, CPU))
+        append(layer, case.keys, case.values)
+    assert layer.path == "triton"
+    return layer
+
+
+@pytest.mark.parametrize(
+    "error",
+    [RuntimeError("PassManager::run failed"), triton.runtime.errors.PTXASError("ptxas died")],
+    ids=repr,
+)
+def test_a_failure_to_compile_at_a_later_launch_falls_back_and_is_not_tried_again(compiler, error):
+    compiler.side_effect, case = error, make_case(tokens=5)
+    layer = decoding_layer("auto", case)
+    with pytest.warns(RuntimeWarning, match=f"scan_kernel failed to compile .*{error.args[0]}") as caught:
+        for _ in range(3):
+            check_output(layer.attend(case.query, layer.history, Scoring(0.17)), case)
+    assert (len(caught), compiler.call_count, layer.path) == (1, 1, "torch")
+    with pytest.raises(ValueError, match="triton backend cannot serve this cache: their scan_kernel"):
+        decoding_layer("triton", case).attend(case.query, layer.history, Scoring(0.17))
+    assert compiler.call_count == 1
+    layer.attend(case.query.repeat(1, 2, 1, 1), layer.history, Scoring(0.17))
+    assert compiler.call_count == 2  # A larger group is another variant, which has not failed yet.
+
+
+@pytest.mark.parametrize(
+    ("error", "while_compiling"),
+    [
+        (MemoryError(), True),
+        (torch.OutOfMemoryError(), True),
+        (RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered"), True),
+        (RuntimeError("the launch failed"), False),
+    ],
+    ids=repr,
+)
+def test_other_errors_are_neither_swallowed_nor_remembered(compiler, error, while_compiling):
+    failing, case = compiler if while_compiling else query_kernel.rotate_kernel.run, make_case(tokens=5)
+    failing.side_effect, layer = error, decoding_layer("auto", case)
+    for attempt in (1, 2):
+        with pytest.raises(type(error)) as raised:
+            layer.attend(case.query, layer.history, Scoring(0.17))
+        assert raised.value is error and failing.call_count == attempt
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("recipe", ["mse-4", "paper-3.5", "book-3"])
 def test_a_decode_step_never_waits_for_the_gpu(recipe):
-    from tq.kv.layer import PackedLayer
-    from tq.kv.recipe import as_recipe
-
-    layer = PackedLayer(as_recipe(recipe), 0, "triton", rope=make_rope(32))
+    layer = PackedLayer(as_recipe(recipe), Backend("triton", torch.device("cuda")), rope=make_rope(32))
     x = torch.randn(2, 2, 200, 64, device="cuda", dtype=HALF)
     mask = torch.ones(2, 1, 1, 200, dtype=torch.bool, device="cuda")
-    layer.append(x[:, :, :100], x[:, :, :100])
+    append(layer, x[:, :, :100], x[:, :, :100])
     try:
         for t in range(100, 200):  # the buffers move on the way
             token = x[:, :, t : t + 1]
-            output = cuda.attend(token, layer.append(token, token), mask[..., : t + 1], 0.1)
+            output = layer.attend(token, append(layer, token, token), Scoring(0.1, mask[..., : t + 1]))
             torch.cuda.set_sync_debug_mode("error")  # the first step has compiled the kernels
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert output.isfinite().all()
+    assert output.isfinite().all() and layer.path == "triton"
 
 
 @pytest.mark.cuda
