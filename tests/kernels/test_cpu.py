@@ -63,9 +63,9 @@ def blank(codes):
 
 @pytest.fixture
 def threaded(monkeypatch):
-    """Three threads and short parts, even for small work."""
+    """Three threads and short splits, even for small work."""
     monkeypatch.setattr(threads, "SMALL_WORK", 0)
-    monkeypatch.setattr(launch, "SHORTEST_PART", 8)
+    monkeypatch.setattr(launch, "SHORTEST_SPLIT", 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
@@ -77,7 +77,7 @@ def test_contract(case):
 
 
 @pytest.mark.parametrize("case", CASES[15:] + MORE[-1:], ids=case_id)
-def test_threads_share_the_context_and_merge_their_parts(case, threaded):
+def test_threads_share_the_context_and_merge_their_splits(case, threaded):
     check_attend(cpu.attend, **case)
 
 
@@ -186,7 +186,7 @@ def test_tensors_that_do_not_fit_are_refused():
         "rows -1 to 70": lambda: cpu.attend(query, context._replace(first=-1), None, 1),
         "70 tokens": lambda: cpu.attend(query, context, torch.ones(1, 1, 1, 71, dtype=torch.bool), 1),
         "60 to 70 need one exact copy each": lambda: cpu.attend(query, early, None, 1),
-        "boolean mask": lambda: cpu.attend(query, context, torch.ones(1, 1, 1, 70), 1),
+        "not torch.float32 of shape": lambda: cpu.attend(query, context, torch.ones(1, 1, 1, 70), 1),
     }.items():
         with pytest.raises(ValueError, match=message):
             call()

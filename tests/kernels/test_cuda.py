@@ -39,7 +39,7 @@ triton = pytest.importorskip("triton")
 from tq.kernels import cuda  # noqa: E402
 from tq.kernels.cuda import attention, check, encoding, launch, scan  # noqa: E402
 from tq.kernels.cuda import query as query_kernel  # noqa: E402
-from tq.kernels.cuda.launch import Card  # noqa: E402
+from tq.kernels.cuda.launch import GpuProperties  # noqa: E402
 
 CPU = torch.device("cpu")
 HALF, BRAIN = torch.float16, torch.bfloat16
@@ -139,7 +139,7 @@ def test_encoding_equals_the_reference(run, case):
 
 
 def attends_without_tensor_cores(device):
-    with patch.object(scan, "card", lambda device: Card(40, tensor_cores=False)):
+    with patch.object(scan, "gpu_properties", lambda device: GpuProperties(40, tensor_cores=False)):
         attends(
             device, **{**SMALL, "recipe": "book-3", "centre": True, "rope": make_rope(32), "heads": (9, 1)}
         )
@@ -336,7 +336,9 @@ def pretend_card(monkeypatch, capability):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(scan, "card", lambda device: Card(100, tensor_cores=capability >= 80))
+    monkeypatch.setattr(
+        scan, "gpu_properties", lambda device: GpuProperties(100, tensor_cores=capability >= 80)
+    )
 
 
 def shifted(x):

@@ -1,11 +1,13 @@
-"""The Numba backend: encoding and attention on packed codes, fused, for any CPU.
+"""The Numba kernels: encoding, attention and search on packed codes, for any CPU.
 
 Start with `attention`, then `unpack`, `products` and `softmax`: they are the decode step. `encoder` and
-`rounding` make the codes, and `means` adds centring to both. The rest is support: `vectors`, `shuffles`,
-`floats` and `memory` extend Numba, and `tables`, `job`, `threads` and `launch` set a call up.
+`rounding` make the codes, `means` adds centring to both, and `search` scores codes for `top_k`.
 
-Bit widths and sizes are run-time values, so there is one compilation. It happens on the first import,
-and is kept on disk.
+The rest is support. `launch` checks the tensors and describes them in the records of `job` and `tables`.
+`compilation` and `threads` build and run the kernels, and `simd` and `floats` give them their instructions.
+
+Bit widths and sizes are run-time values, so there is one compilation. It happens on the first import, and is
+kept on disk.
 """
 
 from tq.kernels.cpu.launch import attend, check_supported, encode

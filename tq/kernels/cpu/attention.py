@@ -1,4 +1,8 @@
-"""The attention kernel: rotate the query once, stream the codes a tile at a time, rotate back once."""
+"""A faster `tq.kv.attention.attend`, which never decodes a vector.
+
+It rotates the query once, so that it can meet the keys' levels as they are. It sums the values' levels a tile
+of tokens at a time, and rotates that sum back once. Start reading at `attend_task`.
+"""
 
 from tq.kernels.cpu.floats import LOWEST, read
 from tq.kernels.cpu.job import AttendJob, ExactTokens, Task, mark_coded, visible, window_start
@@ -11,48 +15,51 @@ from tq.kernels.cpu.simd import (
     Bytes,
     Floats,
     Longs,
+    atomic_increment,
     clear,
     inlined,
     kernel,
     load,
     present,
     store,
-    take_ticket,
     view,
 )
-from tq.kernels.cpu.softmax import PEAK, STEADY, mass_of, merge, weigh
+from tq.kernels.cpu.softmax import RUNNING_MAX, SCORE_OFFSET, denominator_of, merge, update_softmax
 from tq.kernels.cpu.tables import stage_of
 from tq.kernels.cpu.unpack import unpack
 
 
 @kernel
 def _rotate_queries(job: AttendJob, task: Task) -> None:
-    keys, pitch, dim = job.keys, job.pitch, job.keys.layout.dim
-    ordered = task.turned if present(keys.order) else task.query
+    """Read and scale the task's queries, rotate them as the keys were, and start their softmax."""
+    keys, row_stride, dim = job.keys, job.row_stride, job.keys.layout.dim
+    ordered = task.temporary if present(keys.order) else task.query
     for row in range(task.rows):
-        query, state = task.query + row * pitch, task.softmax + row * pitch
+        query, state = task.query + row * row_stride, task.softmax + row * row_stride
         start = task.batch * job.batch_stride + (task.first_query + row // job.group) * job.query_stride
         start += (task.head % job.heads * job.group + row % job.group) * job.head_stride
-        read(job.query, job.form, start, dim, query)
+        read(job.query, job.dtype_code, start, dim, query)
         for j in range(0, dim, LANES):
             store(query + j, load(query + j, LANES) * job.scaling)
         if present(keys.order):
             for j in range(dim):
-                ordered[row * pitch + j] = query[keys.order[task.head * dim + j]]
+                ordered[row * row_stride + j] = query[keys.order[task.head * dim + j]]
         if present(keys.mean):
             mean = keys.mean + task.head * dim
-            state[STEADY] = find_amplitudes(query, dim, mean, keys.rope, task.amplitudes + row * pitch)
-        state[PEAK] = LOWEST
+            state[SCORE_OFFSET] = find_amplitudes(
+                query, dim, mean, keys.rope, task.amplitudes + row * row_stride
+            )
+        state[RUNNING_MAX] = LOWEST
     for number in range(keys.layout.stage_count):
         stage = stage_of(keys.layout, number)
         count, out = stage.count, task.rotated + stage.column
-        add_product(ordered + stage.start, task.rows, pitch, stage.forward, count, count, count, out)
+        add_product(ordered + stage.start, task.rows, row_stride, stage.forward, count, count, count, out)
 
 
 @kernel
 def _read_codes(job: AttendJob, task: Task, start: int, stop: int) -> None:
-    """The loop that takes the time. Nothing that it writes is larger than a tile."""
-    keys, values, rows, pitch = job.keys, job.values, task.rows, job.pitch
+    """Attend to the coded tokens from position `start` to `stop`. This loop takes nearly all the time."""
+    keys, values, rows, row_stride = job.keys, job.values, task.rows, job.row_stride
     last_sink = -1
     for i in range(job.sinks.rows):
         last_sink = max(last_sink, job.sinks.positions[task.batch * job.sinks.rows + i])
@@ -61,40 +68,48 @@ def _read_codes(job: AttendJob, task: Task, start: int, stop: int) -> None:
         if not mark_coded(job, task, position, count, last_sink):
             continue
         unpack(keys, task.head, position - job.origin, count, task.tile, task.spare)
-        dot_rows(task.rotated, rows, pitch, task.tile, keys.layout.width, task.scores)
+        dot_rows(task.rotated, rows, row_stride, task.tile, keys.layout.width, task.scores)
         if keys.rope.pairs:
-            add_mean_scores(task.amplitudes, rows, pitch, keys.rope, position, task.turned, task.scores)
-        weigh(job, task, task.total)
+            add_mean_scores(
+                task.amplitudes, rows, row_stride, keys.rope, position, task.temporary, task.scores
+            )
+        update_softmax(job, task, task.numerator)
         unpack(values, task.head, position - job.origin, count, task.tile, task.spare)
-        add_product(task.scores, rows, pitch, task.tile, BLOCK, count, values.layout.width, task.total)
+        add_product(
+            task.scores, rows, row_stride, task.tile, BLOCK, count, values.layout.width, task.numerator
+        )
 
 
 @kernel
 def _rotate_back(job: AttendJob, task: Task) -> None:
-    values, pitch, dim = job.values, job.pitch, job.values.layout.dim
+    """Undo the values' rotation, channel order and centring on the numerator, giving `task.result`."""
+    values, row_stride, dim = job.values, job.row_stride, job.values.layout.dim
     for number in range(values.layout.stage_count):
         stage = stage_of(values.layout, number)
         count, out = stage.count, task.result + stage.start
-        add_product(task.total + stage.column, task.rows, pitch, stage.backward, count, count, count, out)
+        add_product(
+            task.numerator + stage.column, task.rows, row_stride, stage.backward, count, count, count, out
+        )
     for row in range(task.rows):
-        result, state = task.result + row * pitch, task.softmax + row * pitch
+        result, state = task.result + row * row_stride, task.softmax + row * row_stride
         if present(values.order):
             for j in range(dim):
                 task.spare[values.order[task.head * dim + j]] = result[j]
             for j in range(dim):
                 result[j] = task.spare[j]
         if present(values.mean):
-            mass, mean = mass_of(state), values.mean + task.head * dim
+            denominator, mean = denominator_of(state), values.mean + task.head * dim
             for j in range(dim):
-                result[j] += mass * mean[j]
-        state[STEADY] = 0
+                result[j] += denominator * mean[j]
+        state[SCORE_OFFSET] = 0  # The exact keys that follow are not centred.
 
 
 @kernel
 def _copy_to_tile(exact: ExactTokens, tensor: Bytes, dim: int, task: Task, first: int, count: int) -> None:
+    """Fill the tile with `count` exact keys or values from row `first` on, in float32."""
     clear(task.spare + dim, LANES)
     for t in range(count):
-        read(tensor, exact.form, (task.head * exact.rows + first + t) * dim, dim, task.spare)
+        read(tensor, exact.dtype_code, (task.head * exact.rows + first + t) * dim, dim, task.spare)
         for j in range(0, dim, LANES):
             store(task.tile + (j * BLOCK + t * LANES), load(task.spare + j, LANES))
 
@@ -102,7 +117,7 @@ def _copy_to_tile(exact: ExactTokens, tensor: Bytes, dim: int, task: Task, first
 @kernel
 def _read_exact(job: AttendJob, task: Task, exact: ExactTokens, start: int, stop: int) -> None:
     """Attend to rows `start` to `stop` of the sinks, or of the recent tokens."""
-    are_sinks, rows, pitch = present(exact.positions), task.rows, job.pitch
+    are_sinks, rows, row_stride = present(exact.positions), task.rows, job.row_stride
     key_dim, value_dim = job.keys.layout.dim, job.values.layout.dim
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
@@ -111,65 +126,88 @@ def _read_exact(job: AttendJob, task: Task, exact: ExactTokens, start: int, stop
             for t in range(count):
                 row = first + t
                 position = exact.positions[task.batch * exact.rows + row] if are_sinks else exact.start + row
+                # A sink inside the window is read once, as a recent token.
                 if (position < window_start(job, query)) == are_sinks:
                     seen |= visible(job, task.batch, query, position) << t
             task.seen[i] = seen
         _copy_to_tile(exact, exact.keys, key_dim, task, first, count)
-        dot_rows(task.query, rows, pitch, task.tile, key_dim, task.scores)
-        weigh(job, task, task.result)
+        dot_rows(task.query, rows, row_stride, task.tile, key_dim, task.scores)
+        update_softmax(job, task, task.result)
         _copy_to_tile(exact, exact.values, value_dim, task, first, count)
-        add_product(task.scores, rows, pitch, task.tile, BLOCK, count, value_dim, task.result)
+        add_product(task.scores, rows, row_stride, task.tile, BLOCK, count, value_dim, task.result)
 
 
 @inlined
 def _begin(job: AttendJob, unit: int, scratch: Floats) -> Task:
-    pieces = (job.queries + job.queries_a_task - 1) // job.queries_a_task
-    head, first_query = unit // pieces, unit % pieces * job.queries_a_task
-    queries = min(job.queries_a_task, job.queries - first_query)
-    rows, tile = queries * job.group, BLOCK * job.pitch
-    p, n = scratch + 3 * tile, ((rows + 3) & -4) * job.pitch
-    clear(p, 9 * n)
+    """Find the unit's head and queries, and divide the thread's scratch space among the task's arrays."""
+    query_blocks = (job.queries + job.queries_per_task - 1) // job.queries_per_task
+    head, first_query = unit // query_blocks, unit % query_blocks * job.queries_per_task
+    queries = min(job.queries_per_task, job.queries - first_query)
+    rows, tile = queries * job.group, BLOCK * job.row_stride
+    base, size = scratch + 3 * tile, ((rows + 3) & -4) * job.row_stride
+    clear(base, 9 * size)
     return Task(
-        head // job.heads, head, first_query, queries, rows, scratch, scratch + tile, view(p, LONGS),
-        p + n, p + 2 * n, p + 3 * n, p + 4 * n, p + 5 * n, p + 6 * n, p + 7 * n, p + 8 * n,
-    )  # fmt: skip
+        batch=head // job.heads,
+        head=head,
+        first_query=first_query,
+        queries=queries,
+        rows=rows,
+        tile=scratch,
+        spare=scratch + tile,
+        seen=view(base, LONGS),
+        query=base + size,
+        rotated=base + 2 * size,
+        amplitudes=base + 3 * size,
+        temporary=base + 4 * size,
+        scores=base + 5 * size,
+        softmax=base + 6 * size,
+        numerator=base + 7 * size,
+        result=base + 8 * size,
+    )
 
 
 @kernel
 def attend_task(job: AttendJob, number: int, scratch: Floats, shared: Longs) -> None:
-    """One part of the context. The tasks that differ only in their part make a unit.
+    """Attend to one split of the context. The tasks that differ only in their split make a unit.
 
-    `shared` has, for each unit, a count of its finished parts and then their partial results.
+    `shared` has, for each unit, a count of its finished splits and then their partial results: for each row,
+    the running maximum, the denominator and the numerator.
     """
-    unit, part = number // job.parts, number % job.parts
+    unit, split = number // job.splits, number % job.splits
     task, recent = _begin(job, unit, scratch), job.recent
-    share = (job.length - job.first + job.parts * BLOCK - 1) // (job.parts * BLOCK) * BLOCK
+    split_length = (job.length - job.first + job.splits * BLOCK - 1) // (job.splits * BLOCK) * BLOCK
     _rotate_queries(job, task)
-    _read_codes(job, task, job.first + part * share, min(job.first + (part + 1) * share, job.length))
+    _read_codes(
+        job, task, job.first + split * split_length, min(job.first + (split + 1) * split_length, job.length)
+    )
     _rotate_back(job, task)
-    if part == job.parts - 1:
+    if split == job.splits - 1:  # The last split also takes the exact tokens.
         _read_exact(job, task, job.sinks, 0, job.sinks.rows)
         start, stop = max(job.first, window_start(job, task.first_query)), job.length
-        if not present(job.mask.seen):
+        if not present(job.mask.seen):  # Causal queries see nothing after the last of them.
             stop -= job.queries - task.first_query - task.queries
         _read_exact(job, task, recent, start - recent.start, stop - recent.start)
 
     dim = job.values.layout.dim
-    apart = job.queries_a_task * job.group * (dim + 2)
-    finished = shared + unit * (1 + (job.parts * apart + 1) // 2)
+    split_stride = job.queries_per_task * job.group * (dim + 2)
+    finished = shared + unit * (1 + (job.splits * split_stride + 1) // 2)
     partials = view(finished + 1, FLOATS)
     for row in range(task.rows):
-        partial, state = partials + (part * apart + row * (dim + 2)), task.softmax + row * job.pitch
-        partial[0], partial[1] = state[PEAK], mass_of(state)
+        partial, state = (
+            partials + (split * split_stride + row * (dim + 2)),
+            task.softmax + row * job.row_stride,
+        )
+        partial[0], partial[1] = state[RUNNING_MAX], denominator_of(state)
         for j in range(dim):
-            partial[2 + j] = task.result[row * job.pitch + j]
-    if take_ticket(finished) == job.parts - 1:  # the last to finish merges, so no thread waits
+            partial[2 + j] = task.result[row * job.row_stride + j]
+    # The last task of the unit to finish merges the splits, so no thread waits.
+    if atomic_increment(finished) == job.splits - 1:
         for row in range(task.rows):
             query = task.batch * job.queries + task.first_query + row // job.group
             place = (query * job.heads + task.head % job.heads) * job.group + row % job.group
-            merge(partials + row * (dim + 2), job.parts, apart, dim, job.output + place * dim)
+            merge(partials + row * (dim + 2), job.splits, split_stride, dim, job.output + place * dim)
 
 
-def shared_words(units: int, parts: int, rows: int, dim: int) -> int:
-    """The length of `shared`."""
-    return units * (1 + (parts * rows * (dim + 2) + 1) // 2)
+def shared_words(units: int, splits: int, rows: int, dim: int) -> int:
+    """The number of 64-bit words that `attend_task` needs in `shared`."""
+    return units * (1 + (splits * rows * (dim + 2) + 1) // 2)

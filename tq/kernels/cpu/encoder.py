@@ -1,6 +1,7 @@
-"""The encoding kernel: centre, reorder, rotate, round, pack and scale, one vector at a time.
+"""A faster `tq.kv.store.Store._encode`: `Quantizer.quantize` and `Layout.pack`, one vector at a time.
 
-A token takes the same instructions alone as in a prompt, so it gets the same codes.
+It also does the work of the wrappers `Centred` and `OutliersFirst`. A token takes the same instructions alone
+as in a prompt, so it gets the same codes.
 """
 
 import math
@@ -36,30 +37,32 @@ from tq.kernels.cpu.simd import (
 from tq.kernels.cpu.tables import CODES, StageTables, stage_of
 from tq.scales import SCALES
 
-TOKENS_A_TASK = 64
-SCRATCH_ROWS = 14
+TOKENS_PER_TASK = 64
+SCRATCH_ROWS = 14  # Five rows for `encode_task`, and nine for `round_along_trellis`.
 _NORM, _UNBIASED, _LEAST_SQUARES = (SCALES.index(name) for name in ("norm", "unbiased", "least-squares"))
 
 
 class EncodeJob(NamedTuple):
+    """The arguments of `launch.encode`. The strides of x count elements."""
+
     codes: Annotated[Any, CODES]
     x: Bytes
-    form: int
+    dtype_code: int
     batch_stride: int
     head_stride: int
     token_stride: int
     heads: int
     tokens: int
-    row: int
-    position: int
-    pitch: int
+    row: int  # The row of the codes that the first token is written to.
+    position: int  # The first token's position, which RoPE needs.
+    row_stride: int  # The floats in each row of scratch space.
 
 
 ENCODE_JOB = Record(EncodeJob)
 
 
 @inlined
-def _part(x: Floats, j: int, count: int) -> Lanes:
+def _masked_load(x: Floats, j: int, count: int) -> Lanes:
     """One register of x, with zeros from `count` on."""
     return where(lane_numbers(LANES) < count - j, load(x + j, LANES), 0.0)
 
@@ -68,29 +71,30 @@ def _part(x: Floats, j: int, count: int) -> Lanes:
 def _dot(a: Floats, b: Floats, count: int) -> float:
     products = zeros(LANES)
     for j in range(0, count, LANES):
-        products += _part(a, j, count) * _part(b, j, count)
+        products += _masked_load(a, j, count) * _masked_load(b, j, count)
     return total(products)
 
 
 @kernel
 def _normalise(x: Floats, count: int, unit: Floats) -> float:
-    """Write x / ‖x‖ and return ‖x‖. Dividing by the peak first keeps the squares in range."""
-    peaks = zeros(LANES) + TINY
+    """`tq.scales.normalise`: write x / ‖x‖ to `unit`, and return ‖x‖."""
+    maxima = zeros(LANES) + TINY
     for j in range(0, count, LANES):
-        part = _part(x, j, count)
-        size = where(part < 0.0, 0.0 - part, part)
-        peaks = where(size > peaks, size, peaks)
-    peak = largest(peaks)
+        part = _masked_load(x, j, count)
+        magnitude = where(part < 0.0, 0.0 - part, part)
+        maxima = where(magnitude > maxima, magnitude, maxima)
+    max_abs = largest(maxima)
     for j in range(0, count, LANES):
-        store(unit + j, load(x + j, LANES) / peak)
+        store(unit + j, load(x + j, LANES) / max_abs)
     length = math.sqrt(_dot(unit, unit, count))
     for j in range(0, count, LANES):
         store(unit + j, load(unit + j, LANES) / (length if length > TINY else TINY))
-    return peak * length
+    return max_abs * length
 
 
 @inlined
 def _scale(stage: StageTables, norm: float, y: Floats, levels: Floats) -> float:
+    """`tq.scales.stored_scale`."""
     if stage.scale == _NORM:
         return norm
     overlap, energy = _dot(y, levels, stage.count), _dot(levels, levels, stage.count)
@@ -103,49 +107,49 @@ def _scale(stage: StageTables, norm: float, y: Floats, levels: Floats) -> float:
 
 @inlined
 def _pack(indices: Ints, count: int, bits: int, packed: Bytes) -> None:
-    """Eight indices fill exactly `bits` bytes."""
+    """`tq.packing.pack`. Eight indices fill exactly `bits` bytes, so it packs eight at a time."""
     for first in range(0, count, 8):
-        word, some = np.int64(0), min(8, count - first)
-        for i in range(some):
+        word, in_word = np.int64(0), min(8, count - first)
+        for i in range(in_word):
             word |= np.int64(indices[first + i]) << i * bits
-        for i in range((some * bits + 7) >> 3):
+        for i in range((in_word * bits + 7) >> 3):
             packed[(first >> 3) * bits + i] = word >> 8 * i
 
 
 @kernel
 def encode_task(job: EncodeJob, task: int, scratch: Floats) -> None:
-    """Encode up to `TOKENS_A_TASK` tokens of one head."""
-    codes, layout, pitch = job.codes, job.codes.layout, job.pitch
-    x, unit, y, levels = scratch, scratch + pitch, scratch + 2 * pitch, scratch + 3 * pitch
-    indices, spare = view(scratch + 4 * pitch, INTS), scratch + 5 * pitch
-    pieces, dim, one = (job.tokens + TOKENS_A_TASK - 1) // TOKENS_A_TASK, layout.dim, 1
-    head, first = task // pieces, task % pieces * TOKENS_A_TASK
+    """Encode up to `TOKENS_PER_TASK` tokens of one head."""
+    codes, layout, row_stride = job.codes, job.codes.layout, job.row_stride
+    x, unit, y, levels = scratch, scratch + row_stride, scratch + 2 * row_stride, scratch + 3 * row_stride
+    indices, spare = view(scratch + 4 * row_stride, INTS), scratch + 5 * row_stride
+    tasks_per_head, dim, one = (job.tokens + TOKENS_PER_TASK - 1) // TOKENS_PER_TASK, layout.dim, 1
+    head, first = task // tasks_per_head, task % tasks_per_head * TOKENS_PER_TASK
     source = head // job.heads * job.batch_stride + head % job.heads * job.head_stride
 
-    for token in range(first, min(first + TOKENS_A_TASK, job.tokens)):
-        arrived = spare if present(codes.order) else x
-        read(job.x, job.form, source + token * job.token_stride, dim, arrived)
+    for token in range(first, min(first + TOKENS_PER_TASK, job.tokens)):
+        unordered = spare if present(codes.order) else x
+        read(job.x, job.dtype_code, source + token * job.token_stride, dim, unordered)
         if present(codes.mean):
-            subtract_mean(arrived, dim, codes.mean + head * dim, codes.rope, job.position + token, y)
+            subtract_mean(unordered, dim, codes.mean + head * dim, codes.rope, job.position + token, y)
         if present(codes.order):
             for j in range(dim):
-                x[j] = arrived[codes.order[head * dim + j]]
+                x[j] = unordered[codes.order[head * dim + j]]
 
         row = head * codes.capacity + job.row + token
         for number in range(layout.stage_count):
             stage = stage_of(layout, number)
             count = stage.count
             norm = _normalise(x + stage.start, count, unit)
-            clear(y, pitch)
-            add_product(unit, one, pitch, stage.forward, count, count, count, y)
+            clear(y, row_stride)
+            add_product(unit, one, row_stride, stage.forward, count, count, count, y)
             if present(stage.subsets):
-                round_along_trellis(stage, y, indices, levels, spare, pitch)
+                round_along_trellis(stage, y, indices, levels, spare, row_stride)
             else:
                 round_each(stage, y, indices, levels)
             _pack(indices, count, stage.bits, codes.indices + (row * layout.index_bytes + stage.first_byte))
             scale = _scale(stage, norm, y, levels)
-            scale = write(codes.scales, layout.scale_form, row * layout.stage_count + number, scale)
-            if stage.feeds_later:
+            scale = write(codes.scales, layout.scale_dtype_code, row * layout.stage_count + number, scale)
+            if stage.feeds_later:  # Subtract what this stage decodes to, leaving the residual.
                 for j in range(count):
                     levels[j] *= -scale
-                add_product(levels, one, pitch, stage.backward, count, count, count, x + stage.start)
+                add_product(levels, one, row_stride, stage.backward, count, count, count, x + stage.start)

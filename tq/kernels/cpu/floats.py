@@ -21,46 +21,52 @@ from tq.kernels.cpu.simd import (
 )
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
-FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+DTYPE_CODES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 TINY: Any = np.finfo(np.float32).tiny
 LOWEST: Any = np.finfo(np.float32).min
-_ROUNDER = 1.5 * 2**23  # adding this leaves a float32 no bits for a fraction
+# Adding this rounds a float32 to a whole number, since no bits are left for a fraction.
+_ROUNDER = 1.5 * 2**23
 
 
 @kernel
-def read(tensor: Bytes, form: int, start: int, count: int, out: Floats) -> None:
-    """Copy `count` elements of a tensor in one of the `FORMATS`, from element `start` on, as float32."""
+def read(tensor: Bytes, dtype_code: int, start: int, count: int, out: Floats) -> None:
+    """Copy `count` elements of a tensor, from element `start` on, to `out` as float32."""
     whole, short = view(tensor, FLOATS) + start, view(tensor, SHORTS) + start
-    if form == FLOAT32:
+    if dtype_code == FLOAT32:
         for i in range(count):
             out[i] = whole[i]
-    elif form == BFLOAT16:
+    elif dtype_code == BFLOAT16:
         for i in range(count):
             out[i] = reinterpret(np.int32(short[i] << 16))
     else:
         for i in range(count):
-            size = np.int64(short[i]) & 0x7FFF
-            bias = 224 if size >= 0x7C00 else 112  # infinity and NaN keep the highest exponent
-            normal = reinterpret(np.int32((size << 13) + (bias << 23)))
-            x = normal if size >= 0x400 else np.float32(size) * np.float32(2.0**-24)
+            magnitude = np.int64(short[i]) & 0x7FFF
+            # Move the exponent to float32's bias. Infinity and NaN must keep the highest exponent.
+            bias = 224 if magnitude >= 0x7C00 else 112
+            normal = reinterpret(np.int32((magnitude << 13) + (bias << 23)))
+            x = normal if magnitude >= 0x400 else np.float32(magnitude) * np.float32(2.0**-24)
             out[i] = -x if short[i] >= 0x8000 else x
 
 
 @inlined
-def write(tensor: Bytes, form: int, place: int, x: float) -> float | np.float32:
+def write(tensor: Bytes, dtype_code: int, place: int, x: float) -> float | np.float32:
     """Store one number as float32 or as the nearest bfloat16, and return what was stored."""
-    if form == FLOAT32:
+    if dtype_code == FLOAT32:
         view(tensor, FLOATS)[place] = x
         return np.float32(x)
     bits = reinterpret(np.float32(x))
-    short = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if x == x else 0x7FC0  # a tie goes to the even one
+    # Round to the nearest, with ties to even. NaN is kept apart, since rounding could make it infinite.
+    short = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if x == x else 0x7FC0
     view(tensor, SHORTS)[place] = short
     return reinterpret(np.int32(short << 16))
 
 
 @inlined
 def exp(x: Lanes) -> Lanes:
-    """e^x = 2^n e^r for x <= 0, with r small. It stops falling at -60, before floats get slow."""
+    """e^x for x <= 0, as 2^n e^r with n whole and r small enough for a short Taylor series.
+
+    Below -60 it returns e^-60, so that no product becomes subnormal, which processors handle slowly.
+    """
     x = where(x < -60.0, -60.0, x)
     shifted = x * (1 / math.log(2)) + _ROUNDER
     r = x - (shifted - _ROUNDER) * math.log(2)
@@ -70,8 +76,9 @@ def exp(x: Lanes) -> Lanes:
 
 @inlined
 def sine(phase: Lanes) -> Lanes:
-    """The sine of int32 phases, where 2^32 is one turn."""
-    phase = where((phase ^ (phase << 1)) < 0, -(2**31) - phase, phase)  # mirrored to within a quarter turn
+    """The sine of int32 phases, in which 2^32 stands for 2π."""
+    # sin(π - x) = sin(x), so reflect the angle to between -π/2 and π/2, where the series is accurate.
+    phase = where((phase ^ (phase << 1)) < 0, -(2**31) - phase, phase)
     x = to_floats(phase) * (2 * math.pi / 2**32)
     s = x * x
     return x * (1 - s * (1 / 6 - s * (1 / 120 - s * (1 / 5040 - s * (1 / 362880 - s * (1 / 39916800))))))

@@ -1,7 +1,8 @@
 """What the attention kernel is told, how its work is cut into tasks, and which keys each query sees.
 
-A task takes one key head, a few queries and one part of the context. It has a row for each of those
-queries in each query head that shares the key head, so all of them share one pass over the codes.
+A task takes one key head, a few queries and one split of the context, which is a range of positions. It has a
+row for each of those queries in each query head that shares the key head, so all of them share one pass over
+the codes.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -16,7 +17,7 @@ class ExactTokens(NamedTuple):
 
     keys: Bytes = 0
     values: Bytes = 0
-    form: int = 0
+    dtype_code: int = 0
     rows: int = 0
     positions: Longs = 0  # Only sinks have these.
     start: int = 0  # The position of the recent token in row 0.
@@ -24,6 +25,8 @@ class ExactTokens(NamedTuple):
 
 
 class Mask(NamedTuple):
+    """A boolean mask. Attention is causal if `seen` is null."""
+
     seen: Bytes = 0
     batch_stride: int = 0
     query_stride: int = 0
@@ -34,26 +37,28 @@ EXACT, MASK = Record(ExactTokens), Record(Mask)
 
 
 class AttendJob(NamedTuple):
+    """The arguments of `launch.attend`, and how it has divided the work. Strides count elements."""
+
     keys: Annotated[Any, CODES]
     values: Annotated[Any, CODES]
     sinks: Annotated[Any, EXACT]
     recent: Annotated[Any, EXACT]
     mask: Annotated[Any, MASK]
     query: Bytes
-    form: int
+    dtype_code: int
     batch_stride: int
     head_stride: int
     query_stride: int
     scaling: float
-    heads: int  # of keys
-    group: int  # query heads for each
+    heads: int  # The number of key heads.
+    group: int  # The number of query heads that share each.
     queries: int
-    origin: int
-    first: int  # the oldest position that any query sees
+    origin: int  # This and the next two are those of the `Context`.
+    first: int
     length: int
-    queries_a_task: int
-    parts: int  # of the context
-    pitch: int
+    queries_per_task: int
+    splits: int
+    row_stride: int  # The floats in each row of scratch space.
     output: Floats
 
 
@@ -61,28 +66,28 @@ ATTEND_JOB = Record(AttendJob)
 
 
 class Task(NamedTuple):
-    """One task, and its thread's scratch space. Every row there is `job.pitch` floats long."""
+    """One task, and its thread's scratch space. Every row there is `job.row_stride` floats long."""
 
     batch: int
-    head: int  # counted through the whole batch
+    head: int  # The key head, counted through the whole batch.
     first_query: int
     queries: int
     rows: int
-    tile: Floats
-    spare: Floats
-    seen: Longs  # for each query, one bit for each token of the tile
-    query: Floats  # from here on, each has `rows` rows
-    rotated: Floats
-    amplitudes: Floats
-    turned: Floats
-    scores: Floats
-    softmax: Floats
-    total: Floats
-    result: Floats
+    tile: Floats  # The keys or the values of `BLOCK` tokens, as `products` lays them out.
+    spare: Floats  # Room for two more tiles.
+    seen: Longs  # For each query, a bit mask of the tile's tokens that it reads.
+    query: Floats  # The scaled queries. This array and those below have `rows` rows.
+    rotated: Floats  # The queries, rotated as the keys were.
+    amplitudes: Floats  # The queries' products with the keys' mean. See `means`.
+    temporary: Floats
+    scores: Floats  # The tile's scores, and then its weights.
+    softmax: Floats  # The state of the online softmax. See `softmax`.
+    numerator: Floats  # The weighted sum of the values' levels.
+    result: Floats  # That sum rotated back, to which the exact values are then added.
 
 
 def scratch_rows(rows: int) -> int:
-    """What a `Task` takes: three tiles, and nine arrays with room for `add_product` to overrun."""
+    """The rows that a `Task` takes: three tiles, and nine arrays with room for `add_product` to overrun."""
     return 3 * BLOCK + 9 * round_up(rows, 4)
 
 
@@ -101,6 +106,7 @@ def window_start(job: AttendJob, query: int) -> int:
 
 @inlined
 def visible(job: AttendJob, batch: int, query: int, position: int) -> bool:
+    """Whether the mask, or else causality, lets this query see this position."""
     mask = job.mask
     if position < job.first or position >= job.length:
         return False
@@ -112,8 +118,8 @@ def visible(job: AttendJob, batch: int, query: int, position: int) -> bool:
 
 @kernel
 def mark_coded(job: AttendJob, task: Task, start: int, count: int, last_sink: int) -> bool:
-    """Mark which tokens from `start` on each query reads from codes, and say whether any does."""
-    sinks = anyone = 0
+    """Mark in `task.seen` the tokens from `start` on that are read from codes, and say whether any is."""
+    sinks = seen_by_any = 0
     if start <= last_sink:
         for i in range(job.sinks.rows):
             place = job.sinks.positions[task.batch * job.sinks.rows + i] - start
@@ -128,5 +134,5 @@ def mark_coded(job: AttendJob, task: Task, start: int, count: int, last_sink: in
         else:
             seen = (1 << max(min(coded, _own_position(job, query) + 1 - start), 0)) - 1
         task.seen[i] = seen & ~sinks
-        anyone |= task.seen[i]
-    return anyone != 0
+        seen_by_any |= task.seen[i]
+    return seen_by_any != 0

@@ -8,8 +8,8 @@ from torch import Tensor
 from tq.kernels.arguments import Codes, Context, Recent, Sinks
 from tq.kernels.cpu import threads
 from tq.kernels.cpu.attention import shared_words
-from tq.kernels.cpu.encoder import ENCODE_JOB, SCRATCH_ROWS, TOKENS_A_TASK, EncodeJob
-from tq.kernels.cpu.floats import FORMATS
+from tq.kernels.cpu.encoder import ENCODE_JOB, SCRATCH_ROWS, TOKENS_PER_TASK, EncodeJob
+from tq.kernels.cpu.floats import DTYPE_CODES
 from tq.kernels.cpu.job import ATTEND_JOB, EXACT, MASK, AttendJob, ExactTokens, Mask, scratch_rows
 from tq.kernels.cpu.tables import (
     CODES,
@@ -22,9 +22,9 @@ from tq.kernels.cpu.tables import (
 )
 from tq.layout import Layout
 
-ROWS_A_TASK = 32  # more queries than this would push the tile out of the fastest cache
-SHORTEST_PART = 256  # tokens. Each part rotates the query for itself
-TASKS_A_THREAD = 6  # so that a thread that is held up delays little
+ROWS_PER_TASK = 32  # More rows than this would push the tile out of the L1 cache.
+SHORTEST_SPLIT = 256  # In tokens. Each split rotates the query anew, which a shorter one would not repay.
+TASKS_PER_THREAD = 6  # With several tasks each, the other threads make up for one that is held up.
 _NO_TOKENS, _NO_MASK = EXACT.pack(ExactTokens()), MASK.pack(Mask())
 
 
@@ -32,7 +32,7 @@ def check_supported(keys: Layout, values: Layout, dtype: torch.dtype, device: to
     """Raise NotImplementedError, with the reason, if these kernels cannot serve such a layer."""
     if device.type != "cpu" or sys.byteorder != "little":
         raise NotImplementedError("they need a little-endian CPU")
-    if dtype not in FORMATS:
+    if dtype not in DTYPE_CODES:
         raise NotImplementedError(f"they read float32, bfloat16 and float16, not {dtype}")
     for layout in (keys, values):
         if layout.scale_dtype not in (torch.float32, torch.bfloat16):
@@ -44,6 +44,7 @@ def check_supported(keys: Layout, values: Layout, dtype: torch.dtype, device: to
 
 
 def _address(x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    """The address of a tensor that must have this shape and dtype, or null for None."""
     if x is None:
         return 0
     if x.shape != shape or x.dtype is not dtype or not x.is_cpu or not x.is_contiguous():
@@ -55,7 +56,8 @@ def _address(x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> in
 
 
 def _readable(x: Tensor, dim: int) -> Tensor:
-    if x.shape[3] != dim or x.dtype not in FORMATS or not x.is_cpu:
+    """x with each vector's channels side by side in memory. Its other strides may be anything."""
+    if x.shape[3] != dim or x.dtype not in DTYPE_CODES or not x.is_cpu:
         raise ValueError(
             f"expected float32, bfloat16 or float16 vectors of width {dim} on the CPU, "
             f"not {x.dtype} of width {x.shape[3]} on {x.device}"
@@ -64,48 +66,55 @@ def _readable(x: Tensor, dim: int) -> Tensor:
 
 
 def _codes(codes: Codes, batch: int, heads: int, start: int, stop: int) -> tuple[bytes, int, Prepared]:
-    """The record, the pitch that it needs, and tables that must outlive the call."""
-    layout, indices, scales, order, mean, rope = codes
+    """Describe codes of which the rows `start` to `stop` will be used.
+
+    Returns the packed `CodeTables`, the row stride that scratch space needs for them, and RoPE's tables. The
+    record points into those tables, so the caller must hold them until the kernel has finished.
+    """
+    layout, indices, scales, mean, rope = codes.layout, codes.indices, codes.scales, codes.mean, codes.rope
     capacity, dim, tables = indices.shape[2], layout.dim, prepare_layout(layout)
     if not 0 <= start <= stop <= capacity:
         raise ValueError(f"rows {start} to {stop} lie outside codes of {capacity} rows")
     if rope is not None and 2 * len(rope.steps) > dim:
         raise ValueError(f"{len(rope.steps)} rotary pairs do not fit in a width of {dim}")
-    turning = prepare_rope(None if mean is None else rope)
+    rope_tables = prepare_rope(None if mean is None else rope)
     record = CodeTables(
-        tables.record,
-        turning.record,
-        capacity,
-        _address(indices, (batch, heads, capacity, layout.index_bytes), torch.uint8),
-        _address(scales, (batch, heads, capacity, len(layout.stages)), layout.scale_dtype),
-        _address(order, (batch, heads, dim), torch.int16),
-        _address(mean, (batch, heads, dim), torch.float32),
+        layout=tables.record,
+        rope=rope_tables.record,
+        capacity=capacity,
+        indices=_address(indices, (batch, heads, capacity, layout.index_bytes), torch.uint8),
+        scales=_address(scales, (batch, heads, capacity, len(layout.stages)), layout.scale_dtype),
+        order=_address(codes.order, (batch, heads, dim), torch.int16),
+        mean=_address(mean, (batch, heads, dim), torch.float32),
     )
-    return CODES.pack(record), tables.pitch, turning
+    return CODES.pack(record), tables.row_stride, rope_tables
 
 
 def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
-    """Write the codes of x, (batch, heads, tokens, dim) and from `position` on, at `row`."""
+    """A faster `tq.kv.store.Store._encode`.
+
+    x is (batch, heads, tokens, dim). Its first token stands at `position`, and its code goes to `row`.
+    """
     batch, heads, tokens, dim = x.shape
     x = _readable(x, codes.layout.dim)
-    record, pitch, _tables = _codes(codes, batch, heads, row, row + tokens)
+    record, row_stride, _tables = _codes(codes, batch, heads, row, row + tokens)
     strides = x.stride()
     job = EncodeJob(
-        record,
-        x.data_ptr(),
-        FORMATS[x.dtype],
-        strides[0],
-        strides[1],
-        strides[2],
-        heads,
-        tokens,
-        row,
-        position,
-        pitch,
+        codes=record,
+        x=x.data_ptr(),
+        dtype_code=DTYPE_CODES[x.dtype],
+        batch_stride=strides[0],
+        head_stride=strides[1],
+        token_stride=strides[2],
+        heads=heads,
+        tokens=tokens,
+        row=row,
+        position=position,
+        row_stride=row_stride,
     )
-    tasks = batch * heads * -(-tokens // TOKENS_A_TASK)
-    count = threads.thread_count(batch * heads * tokens * dim * dim)
-    threads.run(threads.ENCODE, ENCODE_JOB.pack(job), tasks, count, SCRATCH_ROWS * pitch)
+    tasks = batch * heads * -(-tokens // TOKENS_PER_TASK)
+    thread_count = threads.thread_count(batch * heads * tokens * dim * dim)
+    threads.run(threads.ENCODE, ENCODE_JOB.pack(job), tasks, thread_count, SCRATCH_ROWS * row_stride)
 
 
 def _exact(tokens: Sinks | Recent | None, batch: int, heads: int, key_dim: int, value_dim: int) -> bytes:
@@ -116,9 +125,9 @@ def _exact(tokens: Sinks | Recent | None, batch: int, heads: int, key_dim: int, 
     values = _address(tokens.values, (batch, heads, rows, value_dim), dtype)
     if isinstance(tokens, Sinks):
         positions = _address(tokens.positions, (batch, rows), torch.int64)
-        return EXACT.pack(ExactTokens(keys, values, FORMATS[dtype], rows, positions))
+        return EXACT.pack(ExactTokens(keys, values, DTYPE_CODES[dtype], rows, positions))
     return EXACT.pack(
-        ExactTokens(keys, values, FORMATS[dtype], rows, start=tokens.start, window=tokens.window)
+        ExactTokens(keys, values, DTYPE_CODES[dtype], rows, start=tokens.start, window=tokens.window)
     )
 
 
@@ -129,14 +138,14 @@ def _mask(mask: Tensor | None, batch: int, queries: int, tokens: int) -> bytes:
     fits = shape in ((1, 1, queries, tokens), (batch, 1, queries, tokens))
     if not fits or mask.dtype != torch.bool or not mask.is_cpu:
         raise ValueError(
-            f"expected a boolean mask for {batch} sequences, {queries} queries and {tokens} tokens on the CPU, "
+            f"expected a boolean CPU mask for {batch} sequences, {queries} queries and {tokens} tokens, "
             f"not {mask.dtype} of shape {tuple(shape)} on {mask.device}"
         )
     return MASK.pack(Mask(mask.data_ptr(), strides[0] if shape[0] > 1 else 0, strides[2], strides[3]))
 
 
 def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float) -> Tensor:
-    """As `tq.kv.attention.attend`."""
+    """A faster `tq.kv.attention.attend`. The mask is (batch or 1, 1, queries, length - first)."""
     context.check()
     keys, values, length, origin, first = (
         context.keys,
@@ -150,44 +159,47 @@ def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float)
     if query_heads % heads:
         raise ValueError(f"{query_heads} query heads cannot share {heads} key heads evenly")
     query = _readable(query, keys.layout.dim)
-    key_record, key_pitch, _key_tables = _codes(keys, batch, heads, first - origin, length - origin)
-    value_record, value_pitch, _value_tables = _codes(values, batch, heads, first - origin, length - origin)
+    key_record, key_row_stride, _key_tables = _codes(keys, batch, heads, first - origin, length - origin)
+    value_record, value_row_stride, _value_tables = _codes(
+        values, batch, heads, first - origin, length - origin
+    )
     output = query.new_empty((batch, queries, query_heads, value_dim), dtype=torch.float32)
     if not output.numel():
         return output.to(query.dtype)
 
-    group, pitch, strides = query_heads // heads, max(key_pitch, value_pitch), query.stride()
-    queries_a_task = max(min(queries, ROWS_A_TASK // group), 1)
-    units, rows = batch * heads * -(-queries // queries_a_task), queries_a_task * group
-    count = threads.thread_count(batch * query_heads * queries * (length - first) * (key_dim + value_dim))
-    parts = (
-        1
-        if count == 1
-        else max(min(-(-TASKS_A_THREAD * count // units), (length - first) // SHORTEST_PART), 1)
+    group, row_stride, strides = query_heads // heads, max(key_row_stride, value_row_stride), query.stride()
+    queries_per_task = max(min(queries, ROWS_PER_TASK // group), 1)
+    units, rows = batch * heads * -(-queries // queries_per_task), queries_per_task * group
+    thread_count = threads.thread_count(
+        batch * query_heads * queries * (length - first) * (key_dim + value_dim)
     )
+    splits = 1
+    if thread_count > 1:  # A decode step has few units, so the context is split to keep the threads busy.
+        wanted = -(-TASKS_PER_THREAD * thread_count // units)
+        splits = max(min(wanted, (length - first) // SHORTEST_SPLIT), 1)
     job = AttendJob(
-        key_record,
-        value_record,
-        _exact(context.sinks, batch, heads, key_dim, value_dim),
-        _exact(context.recent, batch, heads, key_dim, value_dim),
-        _mask(mask, batch, queries, length - first),
-        query.data_ptr(),
-        FORMATS[query.dtype],
-        strides[0],
-        strides[1],
-        strides[2],
-        scaling,
-        heads,
-        group,
-        queries,
-        origin,
-        first,
-        length,
-        queries_a_task,
-        parts,
-        pitch,
-        output.data_ptr(),
+        keys=key_record,
+        values=value_record,
+        sinks=_exact(context.sinks, batch, heads, key_dim, value_dim),
+        recent=_exact(context.recent, batch, heads, key_dim, value_dim),
+        mask=_mask(mask, batch, queries, length - first),
+        query=query.data_ptr(),
+        dtype_code=DTYPE_CODES[query.dtype],
+        batch_stride=strides[0],
+        head_stride=strides[1],
+        query_stride=strides[2],
+        scaling=scaling,
+        heads=heads,
+        group=group,
+        queries=queries,
+        origin=origin,
+        first=first,
+        length=length,
+        queries_per_task=queries_per_task,
+        splits=splits,
+        row_stride=row_stride,
+        output=output.data_ptr(),
     )
-    scratch, shared = scratch_rows(rows) * pitch, shared_words(units, parts, rows, value_dim)
-    threads.run(threads.ATTEND, ATTEND_JOB.pack(job), units * parts, count, scratch, shared)
+    scratch, shared = scratch_rows(rows) * row_stride, shared_words(units, splits, rows, value_dim)
+    threads.run(threads.ATTEND, ATTEND_JOB.pack(job), units * splits, thread_count, scratch, shared)
     return output if query.dtype is torch.float32 else output.to(query.dtype)

@@ -1,14 +1,14 @@
 """The two small matrix products that do nearly all the arithmetic.
 
 Their second operand lies in strips, one register wide: its element (k, j) is at [j // LANES, k, j % LANES].
-A tile is such a matrix with one row for each of `BLOCK` tokens, small enough to stay in the fastest cache.
+A tile is such a matrix with one row for each of `BLOCK` tokens, small enough to stay in the L1 cache.
 """
 
 import numpy as np
 
 from tq.kernels.cpu.simd import LANES, Floats, Lanes, inlined, join, kernel, load, store, sums, zeros
 
-BLOCK = 32  # tokens in a tile
+BLOCK = 32  # The number of tokens in a tile.
 PAIR, SQUARE = 2 * LANES, LANES * LANES
 
 
@@ -19,26 +19,27 @@ def in_strips(matrix: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def dot_rows(a: Floats, rows: int, pitch: int, tile: Floats, width: int, out: Floats) -> None:
-    """out = a @ tile.T, which is (rows, BLOCK). Rows of `a` and of `out` are `pitch` apart."""
+def dot_rows(a: Floats, rows: int, row_stride: int, tile: Floats, width: int, out: Floats) -> None:
+    """out = a @ tile.T, which is (rows, BLOCK). Rows of `a` and of `out` are `row_stride` apart."""
     for first in range(0, BLOCK, LANES):
         for row in range(rows):
-            products = zeros(SQUARE)  # a register for each of LANES tokens
+            products = zeros(SQUARE)  # Each of LANES tokens has a register of partial sums.
             for j in range(0, width, LANES):
                 products += load(tile + (j * BLOCK + first * LANES), SQUARE) * load(
-                    a + (row * pitch + j), LANES
+                    a + (row * row_stride + j), LANES
                 )
-            store(out + (row * pitch + first), sums(products, LANES))
+            store(out + (row * row_stride + first), sums(products, LANES))
 
 
 @inlined
 def _two_strips(strip: Floats, height: int, k: int) -> Lanes:
+    """Row k of this strip and of the next, side by side."""
     return join(load(strip + k * LANES, LANES), load(strip + (height + k) * LANES, LANES))
 
 
 @kernel
 def add_product(
-    a: Floats, rows: int, pitch: int, b: Floats, height: int, depth: int, width: int, out: Floats
+    a: Floats, rows: int, row_stride: int, b: Floats, height: int, depth: int, width: int, out: Floats
 ) -> None:
     """out += a[:, :depth] @ b[:depth], where b has `height` rows in all.
 
@@ -46,23 +47,24 @@ def add_product(
     """
     for j in range(0, width, PAIR):
         strip = b + j * height
-        for row in range(0, rows - 2, 4):  # four rows share each load of b
-            x, y = a + row * pitch, out + (row * pitch + j)
-            y0, y1 = load(y, PAIR), load(y + pitch, PAIR)
-            y2, y3 = load(y + 2 * pitch, PAIR), load(y + 3 * pitch, PAIR)
+        for row in range(0, rows - 2, 4):  # Four rows share each load of b.
+            x, y = a + row * row_stride, out + (row * row_stride + j)
+            y0, y1 = load(y, PAIR), load(y + row_stride, PAIR)
+            y2, y3 = load(y + 2 * row_stride, PAIR), load(y + 3 * row_stride, PAIR)
             for k in range(depth):
                 shared = _two_strips(strip, height, k)
                 y0 += shared * x[k]
-                y1 += shared * x[pitch + k]
-                y2 += shared * x[2 * pitch + k]
-                y3 += shared * x[3 * pitch + k]
+                y1 += shared * x[row_stride + k]
+                y2 += shared * x[2 * row_stride + k]
+                y3 += shared * x[3 * row_stride + k]
             store(y, y0)
-            store(y + pitch, y1)
-            store(y + 2 * pitch, y2)
-            store(y + 3 * pitch, y3)
-        for row in range((rows + 1) & -4, rows):
-            x, y = a + row * pitch, out + (row * pitch + j)
-            even, odd = load(y, PAIR), zeros(PAIR)  # two sums, so that neither waits for the other
+            store(y + row_stride, y1)
+            store(y + 2 * row_stride, y2)
+            store(y + 3 * row_stride, y3)
+        for row in range((rows + 1) & -4, rows):  # One or two rows may be left over.
+            x, y = a + row * row_stride, out + (row * row_stride + j)
+            # With two sums, no addition has to wait for the one before it.
+            even, odd = load(y, PAIR), zeros(PAIR)
             for k in range(0, depth - 1, 2):
                 even += _two_strips(strip, height, k) * x[k]
                 odd += _two_strips(strip, height, k + 1) * x[k + 1]

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tq import viterbi
-from tq.kernels.cpu.floats import FORMATS
+from tq.kernels.cpu.floats import DTYPE_CODES
 from tq.kernels.cpu.products import BLOCK, in_strips
 from tq.kernels.cpu.simd import (
     LANES,
@@ -25,9 +25,10 @@ from tq.kv.rope import Rope
 from tq.layout import Layout, Stage
 from tq.scales import SCALES
 
-MEMORY = 5  # the earlier branch bits that a trellis may use. With its own, 6 indices of 4 bits fit in a lane
-STATES = 1 << MEMORY
-ALIGNMENT = 64  # a load that straddles two cache lines costs double
+# The earlier branch bits that a trellis may use. An index of 4 bits and the 5 before it fit in one lane.
+TRELLIS_MEMORY = 5
+STATES = 1 << TRELLIS_MEMORY
+ALIGNMENT = 64  # In bytes. A load that straddles two cache lines costs double.
 
 
 class StageTables(NamedTuple):
@@ -37,43 +38,47 @@ class StageTables(NamedTuple):
     count: int  # type: ignore[assignment]
     column: int
     bits: int
-    scale: int  # its place in SCALES
-    feeds_later: int  # whether a later stage codes what this one leaves
-    first_byte: int
-    forward: Floats  # matrix.T, in strips
-    backward: Floats  # matrix, in strips
-    size: int  # the number of levels
+    scale: int  # The rule's index in SCALES.
+    feeds_later: int  # Whether a later stage encodes this one's residual.
+    first_byte: int  # Where its indices start in a row.
+    forward: Floats  # matrix.T, in the strips that `products` reads.
+    backward: Floats  # matrix, likewise.
+    size: int  # The number of levels.
     levels: Floats
-    thresholds: Floats  # above thresholds[n], level n is nearer than the one before it in its subset
-    decoding: (
-        Floats  # the levels in the order that `unpack` wants, repeated so that stray high bits are harmless
-    )
-    bytes_in: Ints  # (strips,): where each strip's bytes start in a row
-    patterns: Ints  # (strips, LANES), for `spread`
-    shifts: Ints  # (strips, LANES): the bits that then lie below each lane's oldest index
-    subsets: Ints  # (2 STATES,): the subset on each branch of the trellis, if there is one
-    low_tap: int  # how many places back the subset's low bit is found
-    near_tap: int  # its high bit is the parity of the index's own branch bit, this one,
-    far_tap: int  # and this one, unless it is 0
+    thresholds: Floats  # Above thresholds[n], level n is nearer than the one before it in its subset.
+    decoding: Floats  # The levels in `unpack`'s order, repeated so that stray high bits are harmless.
+    byte_offsets: Ints  # (strips,): where each strip's bytes start in a row.
+    patterns: Ints  # (strips, LANES): the patterns for `spread`.
+    shifts: Ints  # (strips, LANES): how many bits then lie below each lane's oldest index.
+    subsets: Ints  # (2 STATES,): the subset on each branch of the trellis, or null if there is none.
+    # A coordinate's subset has two bits. The low one is the branch bit `low_tap` places back. The high one is
+    # the parity of its own branch bit and those `near_tap` and, unless that is 0, `far_tap` places back.
+    low_tap: int
+    near_tap: int
+    far_tap: int
 
 
 class LayoutTables(NamedTuple):
+    """A `Layout`."""
+
     dim: int
-    width: int  # of all stages' strips
+    width: int  # The columns that all the stages' strips take.
     index_bytes: int
-    scale_form: int
+    scale_dtype_code: int
     stage_count: int
-    stages: Bytes
+    stages: Bytes  # Their `StageTables`, one after another.
 
 
 class RopeTables(NamedTuple):
+    """A `Rope`. Pair i is channel `i * stride` and the channel `partner_offset` after it."""
+
     pairs: int
-    padded: int  # pairs, rounded up to whole registers
-    stride: int  # pair i is channel i * stride and the one `gap` after it
-    gap: int
+    padded: int  # The pairs, rounded up to whole registers.
+    stride: int
+    partner_offset: int
     steps: Ints
-    waves: (
-        Floats  # (2 padded, BLOCK) in strips: each pair's cosine at positions 0 to BLOCK - 1, then its sine
+    cos_sin: (
+        Floats  # (2 padded, BLOCK) in strips: the pairs' cosines at positions below BLOCK, then their sines.
     )
 
 
@@ -109,25 +114,31 @@ class Prepared:
     """A packed record, and the arrays that its addresses point into."""
 
     record: bytes
-    pitch: int  # floats enough for any row that a kernel makes from this layout, overhang included
+    row_stride: int  # Enough floats for any row that a kernel makes from this layout, with room to overrun.
 
     def __init__(self) -> None:
         self._arrays: list[np.ndarray] = []
 
     def keep(self, array: np.ndarray, dtype: type = np.float32) -> int:
-        """The address of an aligned copy."""
+        """Hold an aligned copy of the array, and return its address."""
         content = np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)
-        room = np.empty(content.size + ALIGNMENT, np.uint8)
-        skip = -room.ctypes.data % ALIGNMENT
-        room[skip : skip + content.size] = content
-        self._arrays.append(room)
-        return room.ctypes.data + skip
+        buffer = np.empty(content.size + ALIGNMENT, np.uint8)
+        skip = -buffer.ctypes.data % ALIGNMENT
+        buffer[skip : skip + content.size] = content
+        self._arrays.append(buffer)
+        return buffer.ctypes.data + skip
 
 
 def tap_places(taps: viterbi.Taps) -> tuple[int, int, int] | None:
     """The low, near and far taps, or None for a trellis of another shape than `unpack` handles."""
     low, high = ([back for back in range(tap.bit_length()) if tap >> back & 1] for tap in taps)
-    if len(low) == 1 and low[0] < MEMORY and len(high) in (2, 3) and high[0] == 0 and high[-1] <= MEMORY:
+    if (
+        len(low) == 1
+        and low[0] < TRELLIS_MEMORY
+        and len(high) in (2, 3)
+        and high[0] == 0
+        and high[-1] <= TRELLIS_MEMORY
+    ):
         return low[0], high[1], high[2] if len(high) == 3 else 0
     return None
 
@@ -136,30 +147,33 @@ def _stage(layout: Layout, number: int, column: int, prepared: Prepared) -> Stag
     stage: Stage = layout.stages[number]
     keep, taps = prepared.keep, stage.taps
     matrix, levels = stage.matrix.numpy(), stage.levels.numpy()
-    apart = 4 if taps else 1  # from a level to the next in its subset
-    thresholds = np.concatenate((levels[:apart], (levels[apart:] + levels[:-apart]) / 2))
+    spacing = 4 if taps else 1  # The distance from a level to the next in its subset.
+    thresholds = np.concatenate((levels[:spacing], (levels[spacing:] + levels[:-spacing]) / 2))
     coordinates = np.arange(round_up(stage.count, LANES)).reshape(-1, LANES)
-    starts, shifts = np.divmod((coordinates - (MEMORY if taps else 0)) * stage.bits, 8)
-    bytes_in = starts[:, :1].clip(min=0)
+    starts, shifts = np.divmod((coordinates - (TRELLIS_MEMORY if taps else 0)) * stage.bits, 8)
+    byte_offsets = starts[:, :1].clip(min=0)
+    low_tap, near_tap, far_tap = (taps and tap_places(taps)) or (0, 0, 0)
     return StageTables(
-        stage.start,
-        stage.count,
-        column,
-        stage.bits,
-        SCALES.index(stage.scale),
-        any(later.start < stage.channels.stop for later in layout.stages[number + 1 :]),
-        layout.offsets[number],
-        keep(in_strips(matrix.T)),
-        keep(in_strips(matrix)),
-        len(levels),
-        keep(np.resize(levels, TABLE)),
-        keep(np.resize(thresholds, TABLE)),
-        keep(np.resize(levels.reshape(-1, 2).T if taps else levels, TABLE)),
-        keep(layout.offsets[number] + bytes_in, np.int32),
-        keep(spread_pattern(starts - bytes_in), np.int32),
-        keep(shifts, np.int32),
-        keep(np.array([viterbi.subset(h, taps) for h in range(2 * STATES)]), np.int32) if taps else 0,
-        *((taps and tap_places(taps)) or (0, 0, 0)),
+        start=stage.start,
+        count=stage.count,
+        column=column,
+        bits=stage.bits,
+        scale=SCALES.index(stage.scale),
+        feeds_later=any(later.start < stage.channels.stop for later in layout.stages[number + 1 :]),
+        first_byte=layout.offsets[number],
+        forward=keep(in_strips(matrix.T)),
+        backward=keep(in_strips(matrix)),
+        size=len(levels),
+        levels=keep(np.resize(levels, TABLE)),
+        thresholds=keep(np.resize(thresholds, TABLE)),
+        decoding=keep(np.resize(levels.reshape(-1, 2).T if taps else levels, TABLE)),
+        byte_offsets=keep(layout.offsets[number] + byte_offsets, np.int32),
+        patterns=keep(spread_pattern(starts - byte_offsets), np.int32),
+        shifts=keep(shifts, np.int32),
+        subsets=keep(np.array([viterbi.subset(h, taps) for h in range(2 * STATES)]), np.int32) if taps else 0,
+        low_tap=low_tap,
+        near_tap=near_tap,
+        far_tap=far_tap,
     )
 
 
@@ -167,7 +181,7 @@ _LAYOUTS: WeakKeyDictionary[Layout, Prepared] = WeakKeyDictionary()
 
 
 def prepare_layout(layout: Layout) -> Prepared:
-    """They last as long as the layout does."""
+    """The layout's tables. They are made once, and last as long as the layout does."""
     if (known := _LAYOUTS.get(layout)) is not None:
         return known
     prepared, stages, width = Prepared(), b"", 0
@@ -175,24 +189,24 @@ def prepare_layout(layout: Layout) -> Prepared:
         stages += STAGE.pack(_stage(layout, number, width, prepared))
         width += round_up(stage.count, LANES)
     address = prepared.keep(np.frombuffer(stages, np.uint8), np.uint8)
-    form = FORMATS[layout.scale_dtype]
+    dtype_code = DTYPE_CODES[layout.scale_dtype]
     prepared.record = LAYOUT.pack(
-        LayoutTables(layout.dim, width, layout.index_bytes, form, len(layout.stages), address)
+        LayoutTables(layout.dim, width, layout.index_bytes, dtype_code, len(layout.stages), address)
     )
-    prepared.pitch = round_up(max(width, layout.dim, len(layout.stages)), BLOCK) + BLOCK
+    prepared.row_stride = round_up(max(width, layout.dim, len(layout.stages)), BLOCK) + BLOCK
     return _LAYOUTS.setdefault(layout, prepared)
 
 
 @lru_cache(maxsize=64)
 def prepare_rope(rope: Rope | None) -> Prepared:
-    """No encoding is one with no pairs."""
+    """RoPE's tables. None is treated as a RoPE with no pairs."""
     rope, prepared = rope or Rope(()), Prepared()
     pairs = len(rope.steps)
     steps = np.pad(np.array(rope.steps, np.int64), (0, -pairs % LANES))
     angles = steps[:, None] * np.arange(BLOCK) % 2**32 * (2 * np.pi / 2**32)
-    waves = prepared.keep(in_strips(np.concatenate((np.cos(angles), np.sin(angles)))))
-    stride, gap = (2, 1) if rope.interleaved else (1, pairs)
+    cos_sin = prepared.keep(in_strips(np.concatenate((np.cos(angles), np.sin(angles)))))
+    stride, partner_offset = (2, 1) if rope.interleaved else (1, pairs)
     prepared.record = ROPE.pack(
-        RopeTables(pairs, len(steps), stride, gap, prepared.keep(steps, np.int32), waves)
+        RopeTables(pairs, len(steps), stride, partner_offset, prepared.keep(steps, np.int32), cos_sin)
     )
     return prepared

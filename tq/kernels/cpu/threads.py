@@ -1,4 +1,4 @@
-"""Compiling the kernels once, and running their tasks on torch's own threads.
+"""Running the kernels' tasks on torch's own threads.
 
 A second pool of threads would fight torch's, whose workers spin for a while after each operation. So the
 kernels are plain C functions, started by the OpenMP runtime that torch has loaded. Each thread takes the
@@ -16,7 +16,7 @@ from tq.kernels.cpu.attention import attend_task
 from tq.kernels.cpu.compilation import c_function, source_digest
 from tq.kernels.cpu.encoder import ENCODE_JOB, encode_task
 from tq.kernels.cpu.job import ATTEND_JOB
-from tq.kernels.cpu.simd import BYTES, LONGS, Floats, Longs, Record, take_ticket, view
+from tq.kernels.cpu.simd import BYTES, LONGS, Floats, Longs, Record, atomic_increment, view
 from tq.kernels.cpu.tables import ALIGNMENT
 
 ENCODE, ATTEND = range(2)
@@ -25,9 +25,9 @@ ENCODE, ATTEND = range(2)
 class Team(NamedTuple):
     """What all threads of one call share. The job's record follows it."""
 
-    threads_started: int
+    threads_started: int  # The threads increment this and the next, so they must be the first two fields.
     tasks_started: int
-    kind: int
+    kind: int  # ENCODE or ATTEND.
     tasks: int
     scratch: Floats
     scratch_size: int
@@ -43,21 +43,22 @@ def _compile() -> Any:
 
     def work(address: Any) -> None:
         _ = digest  # This makes the digest part of the key in Numba's cache.
-        team, counters, job = view(address, TEAM), view(address, LONGS), view(address, BYTES) + _TEAM_SIZE
-        scratch = team.scratch + take_ticket(counters) * team.scratch_size
-        task = take_ticket(counters + 1)
+        team, job = view(address, TEAM), view(address, BYTES) + _TEAM_SIZE
+        threads_started, tasks_started = view(address, LONGS), view(address, LONGS) + 1
+        scratch = team.scratch + atomic_increment(threads_started) * team.scratch_size
+        task = atomic_increment(tasks_started)
         while task < team.tasks:
             if team.kind == ENCODE:
                 encode_task(view(job, ENCODE_JOB), task, scratch)
             else:
                 attend_task(view(job, ATTEND_JOB), task, scratch, team.shared)
-            task = take_ticket(counters + 1)
+            task = atomic_increment(tasks_started)
 
     return c_function(work)
 
 
 def _find_openmp() -> Any:
-    """Looking a symbol up in torch's library also searches those that it links to."""
+    """OpenMP's function for starting a team of threads, from the libraries that torch links to, or None."""
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if start is not None:
         start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
@@ -65,11 +66,15 @@ def _find_openmp() -> Any:
 
 
 _WORKER, _PARALLEL = _compile(), _find_openmp()
-SMALL_WORK = 2**19  # multiply-adds that one thread finishes in about the time that it takes to wake another
+# One thread finishes this many multiply-adds in about the time that it takes to wake another.
+SMALL_WORK = 2**19
 
 
 def thread_count(work: int) -> int:
-    """All of torch's threads or one: OpenMP would end the spare threads of a smaller team."""
+    """The threads to use for `work` multiply-adds.
+
+    It is all of torch's or one, because OpenMP would end the threads that a smaller team leaves out.
+    """
     return torch.get_num_threads() if work > SMALL_WORK and _PARALLEL is not None else 1
 
 

@@ -1,4 +1,4 @@
-"""Packed codes -> a tile of scaled levels: load, shuffle the bytes, shift, and look up in a register."""
+"""A faster `tq.layout.Layout.scaled_levels`: load bytes, spread them over lanes, shift, and look up."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tq.kernels.cpu.simd import (
     BYTES,
     IN_REGISTERS,
     LANES,
-    REACH,
+    SPREAD_BYTES,
     Bytes,
     Floats,
     kernel,
@@ -20,7 +20,7 @@ from tq.kernels.cpu.simd import (
     store,
     view,
 )
-from tq.kernels.cpu.tables import MEMORY, CodeTables, LayoutTables, StageTables, stage_of
+from tq.kernels.cpu.tables import TRELLIS_MEMORY, CodeTables, LayoutTables, StageTables, stage_of
 
 
 @kernel
@@ -33,19 +33,20 @@ def _unpack_stage(
     count: int,
     tile: Floats,
 ) -> None:
-    """Strip by strip, so that a strip's pattern and shifts stay in registers while the tokens go by."""
+    """Unpack one stage a strip at a time, so that a strip's pattern and shifts stay in registers."""
     bits, row_bytes, stages = stage.bits, layout.index_bytes, layout.stage_count
     for j in range(0, stage.count, LANES):
-        packed, out = rows + stage.bytes_in[j // LANES], tile + (stage.column + j) * BLOCK
+        packed, out = rows + stage.byte_offsets[j // LANES], tile + (stage.column + j) * BLOCK
         pattern, shift = load(stage.patterns + j, LANES), load(stage.shifts + j, LANES)
         if not present(stage.subsets):
             for t in range(count):
                 index = spread(packed + t * row_bytes, pattern) >> shift
                 store(out + t * LANES, look_up(table, index) * scales[t * stages])
             continue
-        # A lane holds its own index above the five before it. The subset's high bit takes the place of
-        # the branch bit, and its low bit goes on top: `stage.decoding` is in that order.
-        own = shift + MEMORY * bits
+        # This is `tq.viterbi.level_numbers`. A lane holds its own index above the five before it, whose
+        # lowest bits are the branch bits that choose the subset. The subset's high bit takes the place of the
+        # index's branch bit, and its low bit goes on top: `stage.decoding` is in that order.
+        own = shift + TRELLIS_MEMORY * bits
         near, far, low = (
             own - stage.near_tap * bits,
             own - stage.far_tap * bits,
@@ -65,15 +66,17 @@ def unpack(codes: CodeTables, head: int, row: int, count: int, tile: Floats, spa
     layout = codes.layout
     first, size = head * codes.capacity + row, count * layout.index_bytes
     rows = codes.indices + first * layout.index_bytes
-    for i in range(size, 2 * size, 64):  # the next tile's codes arrive while this one's are in use
+    for i in range(size, 2 * size, 64):  # The next tile's codes then arrive while this one's are in use.
         prefetch(rows + i)
-    if (codes.capacity - row) * layout.index_bytes < size + REACH:  # a wide load would pass the buffer's end
+    # Near the end of the buffer a wide load would pass beyond it, so read from a copy.
+    if (codes.capacity - row) * layout.index_bytes < size + SPREAD_BYTES:
         copy = view(spare + BLOCK * layout.stage_count, BYTES)
         for i in range(size):
             copy[i] = rows[i]
         rows = copy
-    read(codes.scales, layout.scale_form, first * layout.stage_count, count * layout.stage_count, spare)
+    read(codes.scales, layout.scale_dtype_code, first * layout.stage_count, count * layout.stage_count, spare)
     for number in range(layout.stage_count):
+        # A vector's size is fixed when compiling, so each size of table has its own call.
         stage, scales = stage_of(layout, number), spare + number
         if IN_REGISTERS and stage.size <= LANES:
             _unpack_stage(layout, stage, load(stage.decoding, LANES), rows, scales, count, tile)

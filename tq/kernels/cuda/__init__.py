@@ -1,6 +1,7 @@
-"""The Triton backend: `encode` and `attend` of `tq.kernels.reference`, fused for NVIDIA GPUs.
+"""The Triton kernels: encoding and attention on packed codes, for NVIDIA GPUs.
 
-Start with `attention`, which launches `query`, `scan` and `combine` in turn. `encoding` goes the other way.
+Start with `attention`, which launches `query`, `scan` and `combine` in turn. `encoding` makes the codes, and
+`check` compares both with the core before their first use.
 """
 
 from tq.kernels.cuda.attention import attend

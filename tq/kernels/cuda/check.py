@@ -1,4 +1,4 @@
-"""Whether the kernels can serve a layer. On a card's first use they must reproduce the general path."""
+"""Whether the kernels can serve a layer. On a GPU's first use they must reproduce the general path."""
 
 import torch
 from torch import Tensor
@@ -75,7 +75,9 @@ def _compare(keys: Layout, values: Layout, dtype: torch.dtype, device: torch.dev
         assert ours is not None
         error = float((ours.float() - expected).abs().max() / expected.abs().max())
         if not error <= TOLERANCE[dtype]:
-            raise ArithmeticError(f"attention differs from the reference by {error:.2g} of its largest value")
+            raise ArithmeticError(
+                f"attention differs from the general path by {error:.2g} of its largest value"
+            )
 
 
 def _compare_encoding(x: Tensor, store: Store) -> None:
@@ -87,4 +89,4 @@ def _compare_encoding(x: Tensor, store: Store) -> None:
     a, b = (c.layout.scaled_levels(c.layout.join(c.indices, c.scales)) for c in (ours, expected))
     wrong = int((~((a - b).norm(dim=-1) <= 0.01 * b.norm(dim=-1))).sum())
     if wrong > 2:
-        raise ArithmeticError(f"{wrong} of {BATCH * HEADS * ENCODED} codes differ from the reference")
+        raise ArithmeticError(f"{wrong} of {BATCH * HEADS * ENCODED} codes differ from the general path")

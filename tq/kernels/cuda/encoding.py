@@ -1,4 +1,4 @@
-"""Encoding in one launch: centre, reorder, then for each stage rotate, round, scale and pack."""
+"""A faster `tq.kv.store.Store._encode`: centre and reorder, then rotate, round and pack each stage."""
 
 import torch
 import triton
@@ -6,18 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from tq.kernels.arguments import Codes
-from tq.kernels.cuda.floats import TINY, dot, largest, narrow, widen
+from tq.kernels.cuda.floats import TINY, dot, narrow, row_max_abs, widen
 from tq.kernels.cuda.launch import kernel, launch, optional
 from tq.kernels.cuda.plan import plan
+from tq.kernels.cuda.rope import cos_sin, rope_table
 from tq.kernels.cuda.rounding import along_trellis, nearest
-from tq.kernels.cuda.turning import cos_sin, turn_table
 
 
 @triton.jit
 def _multiply(
     x: tl.tensor, matrix: tl.tensor, IN_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """x @ matrix -> (rows, WIDTH), 16 of the matrix's rows at a time: all of it would not fit on a T4."""
+    """x @ matrix -> (rows, WIDTH). It takes 16 rows of the matrix at a time, to fit a T4's shared memory."""
     y = tl.full((x.shape[0], WIDTH), 0.0, tl.float32)
     for start in range(0, x.shape[1], 16):
         inner = start + tl.arange(0, 16)
@@ -29,13 +29,13 @@ def _multiply(
 
 
 @triton.jit
-def _store_packed(rows: tl.tensor, index: tl.tensor, live: tl.tensor, STAGE: tl.constexpr) -> None:
+def _store_packed(rows: tl.tensor, index: tl.tensor, valid: tl.tensor, STAGE: tl.constexpr) -> None:
     """As in `tq.packing`, eight indices make one 64-bit word, of which `bits` bytes are stored."""
     eighth = tl.arange(0, 8)[None, None, :]
     eights = tl.reshape(index, (index.shape[0], STAGE.width // 8, 8)).to(tl.int64)
     words = tl.sum(eights << (eighth * STAGE.bits), 2, keep_dims=True)
     byte = tl.arange(0, STAGE.width // 8)[None, :, None] * STAGE.bits + eighth
-    stored = live[:, :, None] & (eighth < STAGE.bits) & (byte < (STAGE.count * STAGE.bits + 7) // 8)
+    stored = valid[:, :, None] & (eighth < STAGE.bits) & (byte < (STAGE.count * STAGE.bits + 7) // 8)
     tl.store(rows[:, :, None] + STAGE.byte + byte, (words >> (eighth * 8)).to(tl.uint8), stored)
 
 
@@ -46,19 +46,19 @@ def _encode_stage(
     levels: tl.tensor,
     rows: tl.tensor,
     scales: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     SHAPE: tl.constexpr,
     NUMBER: tl.constexpr,
 ) -> tl.tensor:
     """Write one stage's codes for x, (rows, padded dim), and return what is left for the next."""
     STAGE: tl.constexpr = SHAPE.stages[NUMBER]
     D: tl.constexpr = SHAPE.padded_dim
-    place, real = tl.arange(0, D)[None, :], tl.arange(0, STAGE.width)[None, :] < STAGE.count
+    place, in_bounds = tl.arange(0, D)[None, :], tl.arange(0, STAGE.width)[None, :] < STAGE.count
     matrix += STAGE.column * D
     levels += STAGE.level
     part = tl.where((place >= STAGE.start) & (place < STAGE.start + STAGE.count), x, 0.0)
-    peak = largest(part)
-    part /= peak
+    max_abs = row_max_abs(part)
+    part /= max_abs
     length = tl.sqrt(tl.sum(part * part, 1, keep_dims=True))
     y = _multiply(part / tl.maximum(length, TINY), matrix, 1, D, STAGE.width)
 
@@ -67,11 +67,11 @@ def _encode_stage(
     else:
         index = nearest(y, levels, STAGE.bits, 1)
         number = index
-    _store_packed(rows, tl.where(real, index, 0), live, STAGE)
+    _store_packed(rows, tl.where(in_bounds, index, 0), valid, STAGE)
 
-    c = tl.load(levels + number, real, 0.0)
+    c = tl.load(levels + number, in_bounds, 0.0)
     overlap, energy = tl.sum(y * c, 1, keep_dims=True), tl.sum(c * c, 1, keep_dims=True)
-    scale = peak * length
+    scale = max_abs * length
     if STAGE.scale == "unbiased":
         scale /= tl.maximum(overlap, TINY)
     elif STAGE.scale == "least-squares":
@@ -79,8 +79,8 @@ def _encode_stage(
     elif STAGE.scale == "length":
         scale /= tl.sqrt(energy)
     stored = narrow(scale, scales.dtype.element_ty)
-    tl.store(scales, stored, live)
-    if STAGE.feeds_later:  # with the scale as stored, so that the next stage corrects its rounding too
+    tl.store(scales, stored, valid)
+    if STAGE.feeds_later:  # Use the scale as stored, so that the next stage corrects its rounding too.
         x -= widen(stored) * _multiply(c, matrix, D, 1, D)
     return x
 
@@ -94,7 +94,7 @@ def encode_kernel(
     levels: tl.tensor,
     order: tl.tensor,
     mean: tl.tensor,
-    turns: tl.tensor,
+    rope_channels: tl.tensor,
     batch_stride: tl.int64,
     head_stride: tl.int64,
     token_stride: tl.int64,
@@ -112,34 +112,38 @@ def encode_kernel(
 ) -> None:
     """A program takes ROWS of the `count` vectors: a stretch of a prompt, or one token's heads."""
     vector = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    live, head, token = vector < count, vector // tokens, vector % tokens
+    valid, head, token = vector < count, vector // tokens, vector % tokens
     place = tl.arange(0, SHAPE.padded_dim)[None, :]
-    real = live & (place < SHAPE.dim)
-    channel = tl.broadcast_to(place, real.shape)
+    in_bounds = valid & (place < SHAPE.dim)
+    channel = tl.broadcast_to(place, in_bounds.shape)
     if ordered:
-        channel = tl.load(order + head * SHAPE.dim + place, real, 0).to(tl.int32)
+        channel = tl.load(order + head * SHAPE.dim + place, in_bounds, 0).to(tl.int32)
     vectors += head // heads * batch_stride + head % heads * head_stride + token * token_stride
-    x = widen(tl.load(vectors + channel * channel_stride, real, 0.0))
+    x = widen(tl.load(vectors + channel * channel_stride, in_bounds, 0.0))
     if centred:
-        cos, sin = cos_sin(tl.load(turns + channel) * (first_position + token))
-        partner = tl.load(turns + SHAPE.padded_dim + channel)
-        x -= cos * tl.load(mean + head * SHAPE.dim + channel, real, 0.0)
-        x -= sin * tl.load(mean + head * SHAPE.dim + partner, real & (partner < SHAPE.dim), 0.0)
+        cos, sin = cos_sin(tl.load(rope_channels + channel) * (first_position + token))
+        partner = tl.load(rope_channels + SHAPE.padded_dim + channel)
+        x -= cos * tl.load(mean + head * SHAPE.dim + channel, in_bounds, 0.0)
+        x -= sin * tl.load(mean + head * SHAPE.dim + partner, in_bounds & (partner < SHAPE.dim), 0.0)
 
     row = head * capacity + first_row + token
     rows, row_scales = indices + row * SHAPE.row_bytes, scales + row * len(SHAPE.stages)
     for s in tl.static_range(len(SHAPE.stages)):
-        x = _encode_stage(x, matrix, levels, rows, row_scales + s, live, SHAPE, s)
+        x = _encode_stage(x, matrix, levels, rows, row_scales + s, valid, SHAPE, s)
 
 
 def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
-    """Write the codes of x, (batch, heads, tokens, dim) and from `position` on, at `row`."""
-    shape, matrix, levels, _ = plan(codes.layout)
+    """A faster `tq.kv.store.Store._encode`, in one launch.
+
+    x is (batch, heads, tokens, dim). Its first token stands at `position`, and its code goes to `row`.
+    """
+    tables = plan(codes.layout)
     batch, heads, tokens, _ = x.shape
     count, capacity = batch * heads * tokens, codes.indices.shape[2]
     if not 0 <= row <= capacity - tokens:
         raise ValueError(f"{tokens} tokens from row {row} on do not fit in {capacity} rows")
-    rows = 8 if shape.stages[0].states else 16  # the search is serial, so it gets a warp for each vector
+    # Viterbi's search is serial, so with a trellis each vector gets one of the eight warps to itself.
+    rows = 8 if tables.shape.stages[0].states else 16
     with torch.cuda.device_of(x):
         launch(
             encode_kernel,
@@ -147,11 +151,11 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
             x,
             codes.indices,
             codes.scales,
-            matrix,
-            levels,
+            tables.matrix,
+            tables.levels,
             optional(codes.order, torch.int16, x.device),
             optional(codes.mean, torch.float32, x.device),
-            turn_table(codes.rope, shape.padded_dim, x.device),
+            rope_table(codes.rope, tables.shape.padded_dim, x.device),
             *x.stride(),
             count,
             heads,
@@ -161,7 +165,7 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
             position,
             int(codes.order is not None),
             int(codes.mean is not None),
-            SHAPE=shape,
+            SHAPE=tables.shape,
             ROWS=rows,
             num_warps=8,
             num_stages=1,

@@ -13,6 +13,7 @@ LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
+    """Convert to float32."""
     if x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -31,7 +32,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def largest(x: tl.tensor) -> tl.tensor:
+def row_max_abs(x: tl.tensor) -> tl.tensor:
     """(rows, n) -> (rows, 1). Divided by this, a row fits float16 and its squares fit float32."""
     return tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), TINY)
 

@@ -1,4 +1,4 @@
-"""Launching a Triton kernel: compile it once for all lengths, batches and options, or decline if that fails."""
+"""Launching a Triton kernel: compile it once for all lengths and options, or decline if that fails."""
 
 from collections.abc import Callable
 from functools import cache
@@ -64,19 +64,19 @@ def _is_from_compiler(error: Exception) -> bool:
     return any(name.startswith("triton.compiler.") for name in modules)
 
 
-class Card(NamedTuple):
+class GpuProperties(NamedTuple):
     """As much of a GPU as the launchers ask about."""
 
-    processors: int
-    tensor_cores: bool  # that Triton can use: it leaves a T4's idle
+    multiprocessors: int
+    tensor_cores: bool  # Whether it has tensor cores that Triton can use. Triton leaves a T4's idle.
 
 
 @cache
-def card(device: torch.device) -> Card:
-    if device.type != "cuda":  # Triton's interpreter
-        return Card(processors=2, tensor_cores=True)
+def gpu_properties(device: torch.device) -> GpuProperties:
+    if device.type != "cuda":  # Triton's interpreter runs on CPU tensors.
+        return GpuProperties(multiprocessors=2, tensor_cores=True)
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.major >= 8)
+    return GpuProperties(properties.multi_processor_count, properties.major >= 8)
 
 
 def optional(x: Tensor | None, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -22,18 +22,18 @@ class StageShape:
     """A `Stage` without its tables."""
 
     count: int
-    width: int  # `count`, padded
+    width: int  # `count`, padded to a power of two.
     bits: int
     scale: str
-    start: int  # its first channel
-    column: int  # its first rotated coordinate, and so its first row in `Plan.matrix`
-    byte: int  # its first byte in a row of indices
-    level: int  # its first entry in `Plan.levels`
-    level_count: int  # padded to at least 8
-    run: int  # the indices that are unpacked from one 32-bit register
-    feeds_later: bool  # whether a later stage encodes what this one misses
-    states: int  # of the trellis, or 0
-    reach: int  # how many places back its taps go
+    start: int  # Its first channel.
+    column: int  # Its first rotated coordinate, and so its first row in `Plan.matrix`.
+    byte: int  # Its first byte in a row of indices.
+    level: int  # Its first entry in `Plan.levels`.
+    level_count: int  # The number of levels, padded to at least 8.
+    run: int  # How many indices are unpacked from one 32-bit register.
+    feeds_later: bool  # Whether a later stage encodes this one's residual.
+    states: int  # The number of states in the trellis, or 0 if there is none.
+    memory: int  # How many places back the trellis's taps go.
     low_taps: int
     high_taps: int
 
@@ -45,7 +45,7 @@ class Shape:
     stages: tuple[StageShape, ...]
     dim: int
     padded_dim: int
-    width: int  # of all the stages together
+    width: int  # The sum of the stages' widths.
     row_bytes: int
 
 
@@ -53,9 +53,9 @@ class Plan(NamedTuple):
     """A layout's shape and its tables, on the layout's device."""
 
     shape: Shape
-    matrix: Tensor  # (width, padded_dim): all the stages' matrices, each at its own rows and channels
-    levels: Tensor  # all the stages' levels, float32
-    half_levels: Tensor  # the same in float16, for tensor cores; as byte tables up to 4 bits
+    matrix: Tensor  # (width, padded_dim): all the stages' matrices, each at its own rows and channels.
+    levels: Tensor  # All the stages' levels, in float32.
+    half_levels: Tensor  # The same in float16, for tensor cores. Up to 4 bits they are byte tables.
 
 
 def padded(count: int, least: int = 32) -> int:
@@ -65,7 +65,7 @@ def padded(count: int, least: int = 32) -> int:
 def shape_of(layout: Layout) -> Shape:
     stages, column, level = [], 0, 0
     for i, stage in enumerate(layout.stages):
-        width = padded(stage.count, 32 if stage.taps else 16)  # `tl.dot` sums over at least 16
+        width = padded(stage.count, 32 if stage.taps else 16)  # `tl.dot` sums over at least 16.
         states = viterbi.state_count(stage.taps) if stage.taps else 0
         low_taps, high_taps = stage.taps or (0, 0)
         stages.append(
@@ -82,7 +82,7 @@ def shape_of(layout: Layout) -> Shape:
                 run=8 if stage.bits <= 4 else 4,
                 feeds_later=any(later.start < stage.channels.stop for later in layout.stages[i + 1 :]),
                 states=states,
-                reach=max(states.bit_length() - 1, 0),
+                memory=max(states.bit_length() - 1, 0),
                 low_taps=low_taps,
                 high_taps=high_taps,
             )
@@ -95,7 +95,7 @@ _plans: WeakKeyDictionary[Layout, Plan] = WeakKeyDictionary()
 
 
 def plan(layout: Layout) -> Plan:
-    """Made once for each layout, from tables that are already on the device."""
+    """The layout's plan. It is made once, from tables that are already on the device."""
     if layout not in _plans:
         shape = shape_of(layout)
         matrix = layout.stages[0].matrix.new_zeros(shape.width, shape.padded_dim)

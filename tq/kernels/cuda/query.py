@@ -1,4 +1,4 @@
-"""Attention's first kernel: rotate each query once, so that no key need be rotated back."""
+"""Attention's first kernel, a faster `Quantizer.rotate`: rotate each query, so that no key need be."""
 
 import torch
 import triton.language as tl
@@ -8,7 +8,7 @@ from tq.kernels.arguments import Codes
 from tq.kernels.cuda.floats import widen
 from tq.kernels.cuda.launch import kernel, launch, optional
 from tq.kernels.cuda.plan import plan
-from tq.kernels.cuda.turning import turn_table
+from tq.kernels.cuda.rope import rope_table
 
 
 @kernel("query")
@@ -17,7 +17,7 @@ def rotate_kernel(
     matrix: tl.tensor,
     order: tl.tensor,
     mean: tl.tensor,
-    turns: tl.tensor,
+    rope_channels: tl.tensor,
     rotated: tl.tensor,
     batch_stride: tl.int64,
     head_stride: tl.int64,
@@ -32,10 +32,10 @@ def rotate_kernel(
     KEYS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """One program for each query of each query head."""
+    """One program runs for each query of each query head."""
     D: tl.constexpr = KEYS.padded_dim
     row = tl.program_id(0)
-    head = (row // queries // group).to(tl.int64)  # counted through the batch
+    head = (row // queries // group).to(tl.int64)  # The key head, counted through the whole batch.
     query += head // heads * batch_stride + (row // queries % (heads * group)).to(tl.int64) * head_stride
     query += (row % queries).to(tl.int64) * query_stride
     rotated += row.to(tl.int64) * (KEYS.width + D)
@@ -50,10 +50,12 @@ def rotate_kernel(
         rows = tl.load(matrix + column[:, None] * D + place[None, :], column[:, None] < KEYS.width, 0.0)
         tl.store(rotated + column, tl.sum(rows * q[None, :], 1), column < KEYS.width)
 
-    if centred:  # <q, mean turned to t> is a sum over the pairs of a cosine and a sine; these weigh them
+    # The product of q with the mean under RoPE at position t is the sum over the pairs of channels of A cos(w
+    # t) + B sin(w t). Store every amplitude A, and then every B.
+    if centred:
         pair = tl.arange(0, D // 2)
-        b = tl.load(turns + 2 * D + pair)
-        a = tl.load(turns + D + b)
+        b = tl.load(rope_channels + 2 * D + pair)
+        a = tl.load(rope_channels + D + b)
         qa = widen(tl.load(query + a * channel_stride, a < KEYS.dim, 0.0)) * scaling
         qb = widen(tl.load(query + b * channel_stride, b < KEYS.dim, 0.0)) * scaling
         ma = tl.load(mean + head * KEYS.dim + a, a < KEYS.dim, 0.0)
@@ -63,8 +65,9 @@ def rotate_kernel(
 
 
 def rotate(query: Tensor, keys: Codes, scaling: float) -> Tensor:
-    """(batch, query heads, queries, dim) -> a float32 row for each: rotated, then the mean's weights."""
-    shape, matrix, *_ = plan(keys.layout)
+    """(batch, query heads, queries, dim) -> a float32 row for each: rotated, then its amplitudes."""
+    key_plan = plan(keys.layout)
+    shape, matrix = key_plan.shape, key_plan.matrix
     batch, query_heads, queries, _ = query.shape
     heads, device = keys.indices.shape[1], query.device
     rotated = matrix.new_empty(batch * query_heads * queries, shape.width + shape.padded_dim)
@@ -75,7 +78,7 @@ def rotate(query: Tensor, keys: Codes, scaling: float) -> Tensor:
         matrix,
         optional(keys.order, torch.int16, device),
         optional(keys.mean, torch.float32, device),
-        turn_table(keys.rope, shape.padded_dim, device),
+        rope_table(keys.rope, shape.padded_dim, device),
         rotated,
         *query.stride(),
         heads,

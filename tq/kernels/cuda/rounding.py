@@ -1,4 +1,4 @@
-"""Choosing the indices of a tile of rotated vectors: each coordinate alone, or all along a trellis."""
+"""A faster `tq.layout.Stage.nearest`: the nearest level for each coordinate, or the best trellis path."""
 
 import triton
 import triton.language as tl
@@ -17,9 +17,9 @@ def nearest(y: tl.tensor, levels: tl.tensor, BITS: tl.constexpr, STRIDE: tl.cons
 
 @triton.jit
 def _subset(history: tl.tensor, STAGE: tl.constexpr) -> tl.tensor:
-    """`tq.kernels.viterbi.subset`."""
+    """`tq.viterbi.subset`."""
     subset = history * 0
-    for back in tl.static_range(STAGE.reach + 1):
+    for back in tl.static_range(STAGE.memory + 1):
         subset ^= ((history >> back) & 1) * (
             2 * ((STAGE.high_taps >> back) & 1) + ((STAGE.low_taps >> back) & 1)
         )
@@ -28,7 +28,7 @@ def _subset(history: tl.tensor, STAGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _best_branches(y: tl.tensor, levels: tl.tensor, STAGE: tl.constexpr) -> tl.tensor:
-    """Viterbi's search, a thread for each state: (rows, width) -> the best path's branch bits.
+    """`tq.viterbi.search`, with a thread for each state: (rows, width) -> the best path's branch bits.
 
     Each state carries its whole path, 32 branch bits a word, and takes over that of its better predecessor.
     So no table of decisions is written, and there is no pass backwards.
@@ -48,10 +48,10 @@ def _best_branches(y: tl.tensor, levels: tl.tensor, STAGE: tl.constexpr) -> tl.t
     path = tl.full((WORDS, ROWS, STATES), 0, tl.int32)
     for j in range(STAGE.count):
         coordinate = tl.sum(tl.where(column == j, y, 0.0), 1)[None, :, None]
-        low_miss = tl.min(tl.abs(low_levels - coordinate), 0)
-        high_miss = tl.min(tl.abs(high_levels - coordinate), 0)
-        low = tl.gather(cost, low_source, 1) + low_miss * low_miss
-        high = tl.gather(cost, high_source, 1) + high_miss * high_miss
+        low_error = tl.min(tl.abs(low_levels - coordinate), 0)
+        high_error = tl.min(tl.abs(high_levels - coordinate), 0)
+        low = tl.gather(cost, low_source, 1) + low_error * low_error
+        high = tl.gather(cost, high_source, 1) + high_error * high_error
         cost, source = tl.minimum(low, high), tl.where(high < low, high_source, low_source)
         path = tl.gather(path, tl.broadcast_to(source[None, :, :], path.shape), 2)
         path |= tl.where(word == j // 32, (state[None, :, :] & 1) << (j % 32), 0)
@@ -66,7 +66,7 @@ def along_trellis(y: tl.tensor, levels: tl.tensor, STAGE: tl.constexpr) -> tuple
     branches = _best_branches(y, levels, STAGE)
     column = tl.broadcast_to(tl.arange(0, STAGE.width)[None, :], y.shape)
     history = branches
-    for back in tl.static_range(1, STAGE.reach + 1):
+    for back in tl.static_range(1, STAGE.memory + 1):
         history |= tl.where(column >= back, tl.gather(branches, tl.maximum(column - back, 0), 1), 0) << back
     subset = _subset(history, STAGE)
     within = nearest(y, levels + subset, STAGE.bits - 1, 4)

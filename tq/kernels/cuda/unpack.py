@@ -1,4 +1,4 @@
-"""From packed rows in memory to a tile of levels in registers.
+"""A faster `Layout.unpack` and `Stage.look_up`: from packed rows in memory to a tile of levels in registers.
 
 A run is the indices that one 32-bit register holds: eight of up to 4 bits, or else four.
 """
@@ -13,30 +13,36 @@ ONES = tl.constexpr(0x11111111)  # the lowest bit of each nibble
 
 @triton.jit
 def _load_runs(
-    rows: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr, NUMBER: tl.constexpr, BACK: tl.constexpr
+    rows: tl.tensor, valid: tl.tensor, SHAPE: tl.constexpr, NUMBER: tl.constexpr, BACK: tl.constexpr
 ) -> tl.tensor:
-    """-> (tokens, runs) uint32, each with a run in its low bits: the one BACK runs earlier, or zeros."""
+    """Load stage NUMBER's runs -> (tokens, runs) uint32, each with its run in the low bits.
+
+    With BACK = 1 each place gets the run before its own, and the first gets zeros.
+    """
     STAGE: tl.constexpr = SHAPE.stages[NUMBER]
     SPAN: tl.constexpr = STAGE.run * STAGE.bits
-    token, run = tl.arange(0, live.shape[0])[:, None], tl.arange(0, STAGE.width // STAGE.run)[None, :] - BACK
+    token, run = tl.arange(0, valid.shape[0])[:, None], tl.arange(0, STAGE.width // STAGE.run)[None, :] - BACK
     bit = 8 * STAGE.byte + SPAN * run
-    live = live[:, None] & (run >= 0)
+    valid = valid[:, None] & (run >= 0)
     if SHAPE.row_bytes % 4 == 0:
         WORDS: tl.constexpr = SHAPE.row_bytes // 4
         words = rows.to(tl.pointer_type(tl.uint32)) + token * WORDS
-        if SPAN == 32 and STAGE.byte % 4 == 0:  # a run is a word, and neighbours merge into wide loads
+        # Each run is one word, so Triton merges neighbours into wide loads.
+        if SPAN == 32 and STAGE.byte % 4 == 0:
             word = STAGE.byte // 4 + run
-            runs = tl.load(words + word, live & (word < WORDS), 0)
+            runs = tl.load(words + word, valid & (word < WORDS), 0)
         else:
             word, shift = bit >> 5, bit & 31
-            low = tl.load(words + word, live & (word < WORDS), 0).to(tl.uint64)
-            high = tl.load(words + word + 1, live & (word + 1 < WORDS) & (shift + SPAN > 32), 0).to(tl.uint64)
+            low = tl.load(words + word, valid & (word < WORDS), 0).to(tl.uint64)
+            high = tl.load(words + word + 1, valid & (word + 1 < WORDS) & (shift + SPAN > 32), 0).to(
+                tl.uint64
+            )
             runs = (((high << 32) | low) >> shift.to(tl.uint64)).to(tl.uint32)
-    else:  # rows start at any byte
-        runs = tl.full(live.shape, 0, tl.uint32)
+    else:  # Rows are not aligned to words, so they are read a byte at a time.
+        runs = tl.full(valid.shape, 0, tl.uint32)
         for i in tl.static_range((SPAN + 7) // 8):
             byte = (bit >> 3) + i
-            part = tl.load(rows + token * SHAPE.row_bytes + byte, live & (byte < SHAPE.row_bytes), 0)
+            part = tl.load(rows + token * SHAPE.row_bytes + byte, valid & (byte < SHAPE.row_bytes), 0)
             runs |= part.to(tl.uint32) << (8 * i)
         runs >>= (bit & 7).to(tl.uint32)
     return runs
@@ -44,16 +50,16 @@ def _load_runs(
 
 @triton.jit
 def fetch(
-    indices: tl.tensor, scales: tl.tensor, row: tl.tensor, live: tl.tensor, SHAPE: tl.constexpr
+    indices: tl.tensor, scales: tl.tensor, row: tl.tensor, valid: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """Load the `live` rows from `row` on: for each stage its runs, those before them, and its scales."""
+    """Load the `valid` rows from `row` on: for each stage its runs, those before them, and its scales."""
     indices += row * SHAPE.row_bytes
-    scales += (row + tl.arange(0, live.shape[0])) * len(SHAPE.stages)
+    scales += (row + tl.arange(0, valid.shape[0])) * len(SHAPE.stages)
     stages: tl.tuple = ()
     for s in tl.static_range(len(SHAPE.stages)):
-        runs = _load_runs(indices, live, SHAPE, s, 0)
-        earlier = _load_runs(indices, live, SHAPE, s, 1) if SHAPE.stages[s].states else runs
-        stages += ((runs, earlier, tl.load(scales + s, live, 0.0)),)
+        runs = _load_runs(indices, valid, SHAPE, s, 0)
+        earlier = _load_runs(indices, valid, SHAPE, s, 1) if SHAPE.stages[s].states else runs
+        stages += ((runs, earlier, tl.load(scales + s, valid, 0.0)),)
     return stages
 
 
@@ -68,10 +74,10 @@ def _spread(runs: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _parities(nibbles: tl.tensor, earlier: tl.tensor, TAPS: tl.constexpr, REACH: tl.constexpr) -> tl.tensor:
+def _parities(nibbles: tl.tensor, earlier: tl.tensor, TAPS: tl.constexpr, MEMORY: tl.constexpr) -> tl.tensor:
     """In each nibble, the parity of the tapped branch bits. One XOR a tap serves eight coordinates."""
     parities = nibbles * (TAPS & 1)
-    for back in tl.static_range(1, REACH + 1):
+    for back in tl.static_range(1, MEMORY + 1):
         if (TAPS >> back) & 1:
             parities ^= (nibbles << (4 * back)) | (earlier >> (32 - 4 * back))
     return parities & ONES
@@ -88,19 +94,19 @@ def look_up(
         shift = (tl.arange(0, 4) * STAGE.bits).to(tl.uint32)[None, None, :]
         tile = tl.load(levels + ((runs[:, :, None] >> shift) & ((1 << STAGE.bits) - 1)))
     else:
-        # A level's number has up to five bits: four in `nibbles`, and one in `fifths`.
+        # A level's number has up to five bits: four in `nibbles`, and one in `fifth_bits`.
         nibbles = _spread(runs, STAGE.bits)
-        fifths = nibbles * 0
-        if STAGE.states:  # see `tq.kernels.viterbi`
+        fifth_bits = nibbles * 0
+        if STAGE.states:  # This is `tq.viterbi.level_numbers`, for eight coordinates at once.
             earlier = _spread(earlier, STAGE.bits)
-            low = _parities(nibbles, earlier, STAGE.low_taps, STAGE.reach)
-            high = _parities(nibbles, earlier, STAGE.high_taps, STAGE.reach)
-            nibbles, fifths = ((nibbles & 0x66666666) << 1) | (high << 1) | low, (nibbles >> 3) & ONES
+            low = _parities(nibbles, earlier, STAGE.low_taps, STAGE.memory)
+            high = _parities(nibbles, earlier, STAGE.high_taps, STAGE.memory)
+            nibbles, fifth_bits = ((nibbles & 0x66666666) << 1) | (high << 1) | low, (nibbles >> 3) & ONES
         if levels.dtype.element_ty == tl.float16:
-            tile = eight_levels(levels, nibbles, fifths, STAGE.level_count)
+            tile = eight_levels(levels, nibbles, fifth_bits, STAGE.level_count)
         else:
             shift = (tl.arange(0, 8) * 4).to(tl.uint32)[None, None, :]
             tile = tl.load(
-                levels + ((nibbles[:, :, None] >> shift) & 15) + 16 * ((fifths[:, :, None] >> shift) & 1)
+                levels + ((nibbles[:, :, None] >> shift) & 15) + 16 * ((fifth_bits[:, :, None] >> shift) & 1)
             )
     return tl.reshape(tile, (runs.shape[0], STAGE.width))

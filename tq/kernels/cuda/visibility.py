@@ -10,28 +10,28 @@ from torch import Tensor
 from tq.kernels.arguments import Context
 from tq.kernels.cuda.launch import optional
 
-HIDDEN = tl.constexpr(-float("inf"))
+MASKED = tl.constexpr(-float("inf"))
 
 
-class View(NamedTuple):
+class Visibility(NamedTuple):
     """The arguments, in order, that the scan and the combine kernel share."""
 
     mask: Tensor
     sink_positions: Tensor
-    masked: int
+    masked: int  # Whether there is a mask. Without one, attention is causal.
     mask_batch_stride: int
     mask_query_stride: int
     sink_count: int
-    first: int  # the position in the mask's column 0
+    first: int  # The position that the mask's column 0 stands for.
     length: int
     recent_start: int
     window: int
-    heads: int  # key-value heads
-    group: int  # query heads to each
+    heads: int  # The number of key heads.
+    group: int  # The number of query heads that share each.
     queries: int
 
 
-def view_of(query: Tensor, context: Context, mask: Tensor | None) -> View:
+def visibility_of(query: Tensor, context: Context, mask: Tensor | None) -> Visibility:
     context.check()
     length, first, sinks, recent = context.length, context.first, context.sinks, context.recent
     batch, query_heads, queries, _ = query.shape
@@ -41,7 +41,7 @@ def view_of(query: Tensor, context: Context, mask: Tensor | None) -> View:
             raise ValueError(f"the mask covers {mask.shape[-1]} tokens, but the context has {length - first}")
         mask = mask if mask.stride(-1) == 1 else mask.contiguous()
         mask = mask.expand(batch, 1, queries, -1).view(torch.uint8)
-    return View(
+    return Visibility(
         mask=optional(None, torch.uint8, query.device) if mask is None else mask,
         sink_positions=optional(sinks.positions if sinks else None, torch.int64, query.device),
         masked=int(mask is not None),
@@ -59,7 +59,7 @@ def view_of(query: Tensor, context: Context, mask: Tensor | None) -> View:
 
 
 @triton.jit
-def hide(
+def apply_mask(
     scores: tl.tensor,
     position: tl.tensor,
     wanted: tl.tensor,
@@ -71,7 +71,7 @@ def hide(
     """Keep the scores of the `wanted` positions that the query at `now` sees. `mask` points at its row."""
     wanted &= position >= first
     if masked:
-        scores = tl.where(tl.load(mask + (position - first), wanted, 0) != 0, scores, HIDDEN)
+        scores = tl.where(tl.load(mask + (position - first), wanted, 0) != 0, scores, MASKED)
     else:
-        scores = tl.where(wanted & (position <= now), scores, HIDDEN)
+        scores = tl.where(wanted & (position <= now), scores, MASKED)
     return scores

@@ -1,18 +1,24 @@
 """Pointers and vector (SIMD) instructions for Numba. No file outside this package needs LLVM to be read.
 
-Functions    `@kernel` and `@inlined` mark those that compiled code may call.
-Pointers     `Floats`, `Ints`, `Longs`, `Shorts` and `Bytes` work as in C: `p[i]` and `p + i`. `view(p, FLOATS)`
-             casts one, `present(p)` says that it is not null, and `clear`, `prefetch` and `atomic_increment`
-             act on the memory there.
-Records      A `Record` packs a `NamedTuple` in Python, and compiled code reads its fields by name.
-Vectors      A register holds `LANES` numbers, and a `Lanes` value is one or more registers. Operators and
-             `where` work lane by lane.
-  making     `load(p, size)`, `zeros` and `lane_numbers`, and `store(p, x)` to write one back.
-  moving     `join`, `halves` and `interleave`.
-  reducing   `total`, `largest` and `sums`.
-  converting `to_floats`, `reinterpret`, and `to_bits` and `from_bits` between booleans and a bit mask.
-Unpacking    `spread` gives each lane the bytes that a `spread_pattern` names, and reads up to `REACH` bytes.
-             `look_up` indexes a table: one in registers if `IN_REGISTERS`, or `TABLE` floats in memory.
+`@kernel` and `@inlined` mark the functions that compiled code may call.
+
+`Floats`, `Ints`, `Longs`, `Shorts` and `Bytes` are pointers, which work as in C: `p[i]` and `p + i`. A
+`Record` packs a `NamedTuple` into bytes, whose fields compiled code reads by name.
+
+    view(p, FLOATS), present(p)         cast a pointer, and ask whether it is not null
+    clear, prefetch, atomic_increment   act on the memory that it points to
+
+A register holds `LANES` numbers, and a `Lanes` value is one or more registers. Operators and `where` work
+lane by lane.
+
+    load(p, size), store(p, x)          read and write memory
+    zeros, lane_numbers                 make constants
+    join, halves, interleave            rearrange lanes
+    total, largest, sums                reduce them
+    to_floats, reinterpret              convert numbers, or only relabel their bits
+    to_bits, from_bits                  convert between booleans and a bit mask
+    spread, spread_pattern              give each lane its own four of `SPREAD_BYTES` packed bytes
+    look_up                             index a table in registers (if `IN_REGISTERS`) or of `TABLE` floats
 """
 
 from tq.kernels.cpu.simd.memory import (
@@ -27,15 +33,23 @@ from tq.kernels.cpu.simd.memory import (
     Longs,
     Record,
     Shorts,
+    atomic_increment,
     clear,
     inlined,
     kernel,
     prefetch,
     present,
-    take_ticket,
     view,
 )
-from tq.kernels.cpu.simd.shuffles import IN_REGISTERS, LANES, REACH, TABLE, look_up, spread, spread_pattern
+from tq.kernels.cpu.simd.shuffles import (
+    IN_REGISTERS,
+    LANES,
+    SPREAD_BYTES,
+    TABLE,
+    look_up,
+    spread,
+    spread_pattern,
+)
 from tq.kernels.cpu.simd.vectors import (
     Lanes,
     from_bits,
@@ -58,8 +72,8 @@ from tq.kernels.cpu.simd.vectors import (
 __all__ = [
     "kernel", "inlined", "Record",
     "Floats", "Ints", "Longs", "Shorts", "Bytes", "FLOATS", "INTS", "LONGS", "SHORTS", "BYTES",
-    "view", "present", "clear", "prefetch", "take_ticket",
+    "view", "present", "clear", "prefetch", "atomic_increment",
     "LANES", "Lanes", "where", "load", "zeros", "lane_numbers", "store", "join", "halves", "interleave",
     "total", "largest", "sums", "to_floats", "reinterpret", "to_bits", "from_bits",
-    "spread", "spread_pattern", "REACH", "look_up", "IN_REGISTERS", "TABLE",
+    "spread", "spread_pattern", "SPREAD_BYTES", "look_up", "IN_REGISTERS", "TABLE",
 ]  # fmt: skip

@@ -27,7 +27,7 @@ from numba.extending import (
 kernel = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
 inlined = register_jitable(error_model="numpy", no_cfunc_wrapper=True, forceinline=True)
 
-Lowered = Any  # what an intrinsic returns: its signature, and the function that emits its instructions
+Lowered = Any  # An intrinsic returns its signature, and the function that emits its instructions.
 
 
 class Pointer(types.CPointer):
@@ -66,7 +66,7 @@ class Record(types.Type):
     size: int
 
     def __init__(self, declared: type) -> None:
-        self.fields: dict[str, tuple[Any, int]] = {}  # name -> type and offset
+        self.fields: dict[str, tuple[Any, int]] = {}  # Each name has a type and an offset in bytes.
         codes = "="
         for name, hint in get_type_hints(declared, include_extras=True).items():
             kind = {int: types.int64, float: types.float64}.get(hint) or hint.__metadata__[0]
@@ -121,8 +121,8 @@ def present(typing: Any, pointer: Any) -> Lowered:
 
 
 @intrinsic
-def take_ticket(typing: Any, counter: Any) -> Lowered:
-    """Add one to a counter that threads share, and return what it held. No two get the same number."""
+def atomic_increment(typing: Any, counter: Any) -> Lowered:
+    """Add one to a counter that threads share, and return what it held before: C's `fetch_add(1)`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "seq_cst")
@@ -135,7 +135,7 @@ def prefetch(typing: Any, pointer: Any) -> Lowered:
     """Start to bring these bytes into the cache. It is only a hint, so any address is allowed."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        hint = [ir.IntType(32)(n) for n in (0, 3, 1)]  # for reading, into the nearest cache, as data
+        hint = [ir.IntType(32)(n) for n in (0, 3, 1)]  # These mean: for reading, into the L1 cache, as data.
         kind = ir.FunctionType(ir.VoidType(), [x.type for x in (args[0], *hint)])
         builder.call(
             cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [args[0], *hint]

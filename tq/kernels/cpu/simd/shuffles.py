@@ -16,13 +16,13 @@ from numba.extending import intrinsic
 from tq.kernels.cpu.simd.memory import Lowered
 from tq.kernels.cpu.simd.vectors import I32, Vector, pick
 
-# Numba files compiled code under this same list, so code for one processor is never loaded for another.
+# Numba keys its cache on this same list, so code for one processor is never loaded for another.
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 PATH = "avx512" if {"+avx512f", "+avx512bw"} <= _FEATURES else "avx2" if "+avx2" in _FEATURES else "portable"
-LANES = 16 if PATH == "avx512" else 8  # the floats in a register
-IN_REGISTERS = PATH != "portable"  # whether a small table is best kept there
-REACH = 16  # the most bytes that `spread` reads
-TABLE = 256  # the entries of a table in memory
+LANES = 16 if PATH == "avx512" else 8  # The number of floats in a register.
+IN_REGISTERS = PATH != "portable"  # Whether a small table is best kept in registers.
+SPREAD_BYTES = 16  # The most bytes that `spread` reads.
+TABLE = 256  # The number of entries in a table that stays in memory.
 
 _INTS, _FLOATS = Vector(types.int32, LANES), Vector(types.float32, LANES)
 
@@ -33,11 +33,15 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 
 def spread_pattern(starts: np.ndarray) -> np.ndarray:
-    """What makes `spread` fill each lane with the four bytes from its start. Those before byte 0 are zero."""
+    """The pattern that makes `spread` give each lane four bytes from its start, or zeros before byte 0."""
     if PATH == "portable":
         return (8 * starts).astype(np.int32)
     sources = starts[..., None] + np.arange(4)
-    return np.where((sources >= 0) & (sources < REACH), sources, 0x80).astype(np.uint8).view(np.int32)[..., 0]
+    return (
+        np.where((sources >= 0) & (sources < SPREAD_BYTES), sources, 0x80)
+        .astype(np.uint8)
+        .view(np.int32)[..., 0]
+    )
 
 
 @intrinsic
@@ -45,14 +49,14 @@ def spread(typing: Any, packed: Any, pattern: Any) -> Lowered:
     """Copy the bytes at `packed` across a register, then give each lane those that hold its index."""
 
     def shuffle(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        source = builder.bitcast(args[0], ir.VectorType(ir.IntType(8), REACH).as_pointer())
-        copies = pick(builder, (i % REACH for i in range(4 * LANES)), builder.load(source, align=1))
+        source = builder.bitcast(args[0], ir.VectorType(ir.IntType(8), SPREAD_BYTES).as_pointer())
+        copies = pick(builder, (i % SPREAD_BYTES for i in range(4 * LANES)), builder.load(source, align=1))
         name = "avx512.pshuf.b.512" if PATH == "avx512" else "avx2.pshuf.b"
         moved = _call(builder, name, copies.type, copies, builder.bitcast(args[1], copies.type))
         return builder.bitcast(moved, _INTS.llvm)
 
     def shift(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words = ir.VectorType(ir.IntType(64), LANES)  # eight indices always fit in one 64-bit word
+        words = ir.VectorType(ir.IntType(64), LANES)  # Eight indices always fit in one 64-bit word.
         word = builder.load(builder.bitcast(args[0], words.element.as_pointer()), align=1)
         copies = pick(builder, [0] * LANES, builder.insert_element(words(None), word, I32(0)))
         start = builder.sext(args[1], words)
@@ -102,6 +106,5 @@ def look_up(typing: Any, table: Any, indices: Any) -> Lowered:
 
         return reduce(fill, range(indices.size), result.llvm(None))
 
-    return result(table, indices), in_registers if IN_REGISTERS and isinstance(
-        table, Vector
-    ) else lane_by_lane
+    emit = in_registers if IN_REGISTERS and isinstance(table, Vector) else lane_by_lane
+    return result(table, indices), emit

@@ -15,10 +15,10 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from tq.kernels.cpu.simd.memory import Lowered
 
-Lanes = Any  # for annotations: a value whose Numba type is a Vector
+Lanes = Any  # In an annotation, this is a value whose Numba type is a Vector.
 I32 = ir.IntType(32)
 _ELEMENTS = {types.float32: ir.FloatType(), types.int32: I32, types.boolean: ir.IntType(1)}
-sized = intrinsic(prefer_literal=True)  # for those whose `size` must be known when compiling
+sized = intrinsic(prefer_literal=True)  # This marks an intrinsic whose `size` must be known when compiling.
 
 
 class Vector(types.Type):
@@ -44,6 +44,7 @@ def pick(builder: Any, lanes: Iterable[int], a: Any, b: Any = None) -> Any:
 
 
 def _fit(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    """Broadcast a scalar, or repeat a shorter vector, to the size of `vector`."""
     if not isinstance(kind, Vector):
         scalar = context.cast(builder, value, kind, vector.dtype)
         value = builder.insert_element(Vector(vector.dtype, 1).llvm(None), scalar, I32(0))
@@ -70,7 +71,8 @@ def _define(functions: tuple[Any, ...], on_floats: str | None, on_ints: str | No
             return builder.icmp_signed(on_ints, a, b) if compares else getattr(builder, str(on_ints))(a, b)
         if compares:
             return builder.fcmp_ordered(on_floats, a, b)
-        return getattr(builder, str(on_floats))(a, b, flags=["contract"])  # a * b + c is one instruction
+        # This flag lets LLVM fuse a * b + c into one instruction.
+        return getattr(builder, str(on_floats))(a, b, flags=["contract"])
 
     for function in functions:
         type_callable(function)(lambda context: result)
@@ -86,7 +88,7 @@ _define((operator.and_,), None, "and_")
 _define((operator.or_,), None, "or_")
 _define((operator.xor,), None, "xor")
 _define((operator.lshift,), None, "shl")
-_define((operator.rshift,), None, "lshr")  # zeros come in from the left
+_define((operator.rshift,), None, "lshr")  # Zeros come in from the left.
 _define((operator.lt,), "<", "<")
 _define((operator.gt,), ">", ">")
 
@@ -194,6 +196,7 @@ def halves(typing: Any, x: Any) -> Lowered:
 
 
 def _fold(builder: Any, x: Any, size: int, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine neighbouring lanes until `size` are left."""
     while x.type.count > size:
         x = combine(*(pick(builder, range(parity, x.type.count, 2), x) for parity in (0, 1)))
     return x
@@ -201,7 +204,7 @@ def _fold(builder: Any, x: Any, size: int, combine: Callable[[Any, Any], Any]) -
 
 @sized
 def sums(typing: Any, x: Any, size: Any) -> Lowered:
-    """Cut x into `size` runs and add up each. Together they cost far less than one at a time."""
+    """Cut x into `size` equal runs and add up each, which costs far less than a `total` for each run."""
     count = size.literal_value
     return _simple(Vector(x.dtype, count)(x, size), lambda b, v, _: _fold(b, v, count, b.fadd))
 

@@ -1,8 +1,8 @@
-"""The rotary encoding of a mean (`tq.kernels.centring`), channel by channel:
+"""`tq.kv.rope.apply_rope` for a mean, written channel by channel:
 
-    turned[c] = mean[c] cos(t step[c]) + mean[partner[c]] sin(t step[c])
+    result[c] = mean[c] cos(t step[c]) + mean[partner[c]] sin(t step[c])
 
-The first channel of a pair has the negative step. Channels that do not turn are paired off with step 0.
+The first channel of a pair has the negative step. Channels that RoPE leaves alone are paired with step 0.
 """
 
 import math
@@ -19,7 +19,7 @@ RADIANS = tl.constexpr(2 * math.pi / 2**32)
 
 
 @lru_cache(maxsize=256)
-def turn_table(rope: Rope | None, width: int, device: torch.device) -> Tensor:
+def rope_table(rope: Rope | None, width: int, device: torch.device) -> Tensor:
     """(3, width) int64: each channel's step, its partner, and a list of the pairs' second channels."""
     channels = torch.arange(width, device="cpu")
     steps, partners, seconds = torch.zeros_like(channels), channels ^ 1, (2 * channels + 1) % width
@@ -33,10 +33,14 @@ def turn_table(rope: Rope | None, width: int, device: torch.device) -> Tensor:
 
 @triton.jit
 def _sine(phase: tl.tensor) -> tl.tensor:
-    """Of int64 phases in 2^-32 turns. Integers reduce the angle exactly, which is most of `tl.sin`'s work."""
-    quarter = tl.abs((phase + 2**30).to(tl.int32).to(tl.int64)) - 2**30  # same sine, within a quarter turn
-    x = quarter.to(tl.int32).to(tl.float32) * RADIANS
-    s = x * x  # Taylor's series, to within 6e-8
+    """The sine of int64 phases, in which 2^32 stands for 2π.
+
+    Integers reduce the angle exactly and cheaply, and that reduction is most of the work in `tl.sin`.
+    """
+    # This angle has the same sine, and lies between -π/2 and π/2.
+    reduced = tl.abs((phase + 2**30).to(tl.int32).to(tl.int64)) - 2**30
+    x = reduced.to(tl.int32).to(tl.float32) * RADIANS
+    s = x * x  # The Taylor series below is right to within 6e-8.
     return x * (1 + s * (-1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s * (1 / 362880 - s * (1 / 39916800))))))
 
 
