@@ -406,7 +406,7 @@ def test_no_length_batch_or_option_compiles_a_kernel_again(compiled):
         {"tokens": 2},
         {"tokens": 16, "batch": 1},
         {"tokens": 1025, "sinks": 1, "window": 16, "padding": [0, 3]},
-        {"tokens": 40, "heads": (1, 1), "queries": 3, "sliding": 8},
+        {"tokens": 12, "heads": (1, 1), "queries": 3, "sliding": 8},
         {"padding": [0, 3], "place": shifted},
     ):
         again = compiled(80, **common, **case)

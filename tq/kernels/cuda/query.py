@@ -50,8 +50,8 @@ def rotate_kernel(
         rows = tl.load(matrix + column[:, None] * D + place[None, :], column[:, None] < KEYS.width, 0.0)
         tl.store(rotated + column, tl.sum(rows * q[None, :], 1), column < KEYS.width)
 
-    # The product of q with the mean under RoPE at position t is the sum over the pairs of channels of A cos(w
-    # t) + B sin(w t). Store every amplitude A, and then every B.
+    # At position t, the product of q with the mean under RoPE is a sum over the pairs of channels. Each term
+    # is A cos(w t) + B sin(w t). Store every amplitude A, and then every B.
     if centred:
         pair = tl.arange(0, D // 2)
         b = tl.load(rope_channels + 2 * D + pair)

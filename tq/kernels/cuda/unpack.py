@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tq.kernels.cuda.byte_tables import eight_levels
 
-ONES = tl.constexpr(0x11111111)  # the lowest bit of each nibble
+ONES = tl.constexpr(0x11111111)  # The lowest bit of each nibble.
 
 
 @triton.jit
