@@ -22,9 +22,12 @@ MSE = QUANTIZERS["mse"]()
 CODES = MSE.encode(X)
 
 
-@pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(search, "QUERY_BLOCK", 16)
+@pytest.fixture(params=["few queries", "many queries"])
+def small_blocks(request, monkeypatch):
+    """Several blocks of codes. The 37 queries are few enough for the kernel, or else fill several blocks."""
+    if request.param == "many queries":
+        monkeypatch.setattr(search, "QUERY_BLOCK", 16)
+        monkeypatch.setattr(search, "FEW_QUERIES", 16)
     monkeypatch.setattr(search, "BLOCK_VALUES", 21 * 48)
 
 

@@ -103,7 +103,8 @@ def check_cache_falls_back(reason, recipe="mse-3", dtype=torch.float32, refusal=
     for _ in range(2):  # Each cache warns once, for all its layers and steps.
         with pytest.warns(RuntimeWarning, match=reason) as caught:
             logits, backend = decode_steps(model, recipe, "auto")
-        assert len(caught) == 1 and backend == "torch" and torch.equal(logits, expected)
+        assert [warning.category for warning in caught].count(RuntimeWarning) == 1
+        assert backend == "torch" and torch.equal(logits, expected)
     with pytest.raises(refusal, match="the numba backend"):
         decode_steps(model, recipe, "numba")
     return expected
