@@ -105,7 +105,7 @@ def test_no_queries_half_precision_gradients_and_autocast(backend):
         ({"queries": QUERIES[:, :20]}, ValueError, "width 21"),
         ({"queries": QUERIES[0]}, ValueError, "must be matrices"),
         ({"queries": QUERIES * torch.nan}, ValueError, "NaN in queries"),
-        ({"queries": QUERIES.to("meta")}, ValueError, "on the codes' device, cpu, not on meta"),
+        ({"queries": QUERIES.to("meta")}, ValueError, "meta, but the codes are on cpu"),
         ({"queries": QUERIES * 5e37}, ValueError, "overflows"),
         ({"codes": X}, TypeError, "uint8"),
         ({"codes": CODES[:, 1:]}, ValueError, "codes of 10 bytes"),

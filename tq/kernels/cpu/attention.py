@@ -63,21 +63,18 @@ def _read_codes(job: AttendJob, task: Task, start: int, stop: int) -> None:
     last_sink = -1
     for i in range(job.sinks.rows):
         last_sink = max(last_sink, job.sinks.positions[task.batch * job.sinks.rows + i])
+    tile, scores = task.tile, task.scores
     for position in range(start, stop, BLOCK):
         count = min(BLOCK, stop - position)
         if not mark_coded(job, task, position, count, last_sink):
             continue
-        unpack(keys, task.head, position - job.origin, count, task.tile, task.spare)
-        dot_rows(task.rotated, rows, row_stride, task.tile, keys.layout.width, task.scores)
+        unpack(keys, task.head, position - job.origin, count, tile, task.spare)
+        dot_rows(task.rotated, rows, row_stride, tile, keys.layout.width, scores)
         if keys.rope.pairs:
-            add_mean_scores(
-                task.amplitudes, rows, row_stride, keys.rope, position, task.temporary, task.scores
-            )
+            add_mean_scores(task.amplitudes, rows, row_stride, keys.rope, position, task.temporary, scores)
         update_softmax(job, task, task.numerator)
-        unpack(values, task.head, position - job.origin, count, task.tile, task.spare)
-        add_product(
-            task.scores, rows, row_stride, task.tile, BLOCK, count, values.layout.width, task.numerator
-        )
+        unpack(values, task.head, position - job.origin, count, tile, task.spare)
+        add_product(scores, rows, row_stride, tile, BLOCK, count, values.layout.width, task.numerator)
 
 
 @kernel
@@ -193,10 +190,8 @@ def attend_task(job: AttendJob, number: int, scratch: Floats, shared: Longs) -> 
     finished = shared + unit * (1 + (job.splits * split_stride + 1) // 2)
     partials = view(finished + 1, FLOATS)
     for row in range(task.rows):
-        partial, state = (
-            partials + (split * split_stride + row * (dim + 2)),
-            task.softmax + row * job.row_stride,
-        )
+        partial = partials + (split * split_stride + row * (dim + 2))
+        state = task.softmax + row * job.row_stride
         partial[0], partial[1] = state[RUNNING_MAX], denominator_of(state)
         for j in range(dim):
             partial[2 + j] = task.result[row * job.row_stride + j]

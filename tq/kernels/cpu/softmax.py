@@ -1,7 +1,7 @@
 """The online softmax: weights for a tile at a time, and the merging of splits that different threads did.
 
-Each row keeps the running maximum m of its scores, the denominator Σ exp(score - m), and the numerator Σ
-exp(score - m) value. The attention output is the numerator over the denominator.
+Each row keeps the running maximum m of its scores, the denominator Σ exp(score - m), and the numerator
+Σ exp(score - m) value. The attention output is the numerator over the denominator.
 """
 
 import math
