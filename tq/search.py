@@ -44,16 +44,14 @@ def top_k(
     _check(quantizer, queries, codes, k, offsets)
     if backend not in ("auto", "torch"):
         raise ValueError(f"backend must be 'auto' or 'torch', not {backend!r}")
-    fused = None
-    if len(queries) <= FEW_QUERIES and codes.is_cpu:
-        fused = Backend(backend, codes.device).find("scorer", quantizer, queries)
+    kernels = Backend(backend if len(queries) <= FEW_QUERIES and codes.is_cpu else "torch", codes.device)
     scores = codes.new_empty(len(queries), k, dtype=torch.float32)
     rows = codes.new_empty(len(queries), k, dtype=torch.int64)
     with torch.no_grad():
         for start in range(0, len(queries), QUERY_BLOCK):
             block = slice(start, start + QUERY_BLOCK)
             step = max(1, BLOCK_VALUES // max(queries[block].shape))
-            score = fused or quantizer.scorer(queries[block])
+            score = kernels.find("scorer", quantizer, queries[block]) or quantizer.scorer(queries[block])
             scores[block], rows[block] = _scan(score, codes, k, offsets, step)
     if not scores.is_meta and not scores.isfinite().all():
         raise ValueError(

@@ -30,10 +30,7 @@ SIGNATURES = {
 }
 NAMES = {
     "tq.baselines.base": "BaselineCache CodedLayer EvictingLayer Layer",
-    "tq.baselines.fp8": "BaselineCache",
     "tq.baselines.index": "FaissIndex VectorIndex",
-    "tq.baselines.kivi": "BaselineCache",
-    "tq.baselines.snapkv": "BaselineCache",
     "tq.codebook": "lloyd_max",
     "tq.course": "recorded show slider use_style",
     "tq.experiments.distortion": "Distortion",

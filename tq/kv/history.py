@@ -27,7 +27,7 @@ def fit_prompt(method: Method, x: Tensor, real: Tensor | None, query: Tensor | N
 
 
 def _own_tokens(real: Tensor) -> Iterator[tuple[slice, slice | list[int]]]:
-    """Each sequence, and its real tokens. Where they are consecutive they are a slice, which copies nothing."""
+    """Each sequence, and its real tokens. Consecutive ones come as a slice, which copies nothing."""
     for i, row in enumerate(real.cpu()):
         own = row.nonzero()[:, 0].tolist() or [len(row) - 1]  # `fit` always sees at least one token.
         yield slice(i, i + 1), slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else own

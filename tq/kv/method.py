@@ -15,8 +15,8 @@ optional:
     residual        tokens that must follow a token before it is coded. Until then it is read exactly.
 
 A function gets further facts by naming them as parameters that have no default. The constructor can ask for
-`layer`, `heads`, `dtype` and `rope`. The other three can ask for `positions`, the tokens' places in the cache,
-and `fit` also for the prompt's `query`.
+`layer`, `heads`, `dtype` and `rope`. The other three can ask for `positions`, the tokens' places in the
+cache, and `fit` also for the prompt's `query`.
 """
 
 import inspect
@@ -42,6 +42,18 @@ def asked_for(function: Callable[..., Any], **facts: Any) -> dict[str, Any]:
 @lru_cache(maxsize=256)
 def _required(function: Callable[..., Any]) -> set[str]:
     return {p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty}
+
+
+def maker_arguments(
+    maker: Callable[..., Method], dim: int, seed: int, **facts: Any
+) -> inspect.BoundArguments:
+    """What a class or function is given to make a method: `dim`, `seed` and the facts that it asks for."""
+    signature, facts = inspect.signature(maker), asked_for(maker, **facts)
+    # Passing the seed by name keeps it from being taken for another argument, such as a quantizer's bits.
+    parameter = signature.parameters.get("seed")
+    if parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY:
+        return signature.bind(dim, seed=seed, **facts)
+    return signature.bind(dim, seed, **facts)
 
 
 def fit(method: Method, x: Tensor, positions: Tensor, query: Tensor | None = None) -> Statistics:

@@ -1,6 +1,5 @@
 """Recipes: which method stores keys, which stores values, and which tokens stay exact."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tq.kv.centring import Centred
-from tq.kv.method import Method, asked_for
+from tq.kv.method import Method, maker_arguments
 from tq.kv.outliers import OutliersFirst
 from tq.kv.rope import Rope
 from tq.outliers import OutlierSplit
@@ -129,8 +128,9 @@ def make_methods(
         if isinstance(choice, str):
             method = _shared(QUANTIZERS[choice], x.shape[3], seed, scale)
         else:
-            facts = asked_for(choice, layer=layer, heads=x.shape[1], dtype=x.dtype, rope=rope)
-            method = _make(choice, x.shape[3], seed, scale, **facts)
+            method = _make(
+                choice, x.shape[3], seed, scale, layer=layer, heads=x.shape[1], dtype=x.dtype, rope=rope
+            )
         method = OutliersFirst(method) if isinstance(method, OutlierSplit) else method
         return Centred(method, rope) if recipe.centre else method
 
@@ -143,10 +143,8 @@ def make_methods(
 
 
 def _make(maker: Maker, dim: int, seed: int, scale: str | None, **facts: Any) -> Method:
-    # Passing the seed by name keeps it from being taken for another argument, such as a quantizer's bits.
-    parameter = inspect.signature(maker).parameters.get("seed")
-    by_name = parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY
-    method = maker(dim, seed=seed, **facts) if by_name else maker(dim, seed, **facts)
+    arguments = maker_arguments(maker, dim, seed, **facts)
+    method = maker(*arguments.args, **arguments.kwargs)
     if not (hasattr(method, "encode") and hasattr(method, "decode")) or getattr(method, "dim", dim) != dim:
         raise ValueError(f"a recipe needs an object of width {dim} with encode and decode, not {method!r}")
     if scale is not None and not hasattr(method, "with_scale"):

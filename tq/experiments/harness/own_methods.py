@@ -1,6 +1,5 @@
 """Finding a reader's own method, which `--methods` names as `module:name`."""
 
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from tq.experiments.harness.result import checksum
-from tq.kv.method import Method, asked_for
+from tq.kv.method import Method, maker_arguments
 
 # What a constructor is told, if it asks, where there is no model to take these facts from.
 FACTS: dict[str, Any] = {"layer": 0, "heads": 1, "dtype": torch.float32, "rope": None}
@@ -49,23 +48,15 @@ def import_own(name: str) -> Any:
 
 def construct(maker: Callable[..., Method], dim: int, seed: int, **facts: Any) -> Method:
     """Call a class or function as the cache does: with `dim`, `seed` and the facts that it asks for."""
-    arguments = _bind(maker, dim, seed, facts)
+    arguments = maker_arguments(maker, dim, seed, **FACTS | facts)
     return maker(*arguments.args, **arguments.kwargs)
-
-
-def _bind(maker: Callable[..., Method], dim: int, seed: int, facts: dict[str, Any]) -> inspect.BoundArguments:
-    signature, facts = inspect.signature(maker), asked_for(maker, **FACTS | facts)
-    parameter = signature.parameters.get("seed")
-    if parameter is not None and parameter.kind is not parameter.POSITIONAL_ONLY:
-        return signature.bind(dim, seed=seed, **facts)
-    return signature.bind(dim, seed, **facts)
 
 
 def check_maker(name: str, maker: Any, **facts: Any) -> None:
     """Refuse what is plainly not a method, before the width of the vectors is known."""
     wanted = "a class or function that makes, from (dim, seed), an object with encode and decode"
     try:
-        _bind(maker, 128, 0, facts)
+        maker_arguments(maker, 128, 0, **FACTS | facts)
     except (TypeError, ValueError) as error:
         reason = str(error) if callable(maker) else f"it is of type {type(maker).__name__}"
         raise ValueError(f"{name!r} is not a method ({reason}): give {wanted}") from error
