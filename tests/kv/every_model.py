@@ -219,6 +219,11 @@ def text(length, padded):
     return ids, mask
 
 
+def needs_mask(model):
+    """In transformers 5.15, Moshi's own eager attention sees the future unless it is given a mask."""
+    return model.config.model_type == "moshi"
+
+
 def cache_keyword(model):
     """Newer versions of transformers say `cache`, and their newest models ignore the older name."""
     names = inspect.signature(model.forward).parameters
@@ -238,7 +243,7 @@ def converse(model, cache, padded):
     logits, stop = [], 0
     for size in PIECES:
         start, stop = stop, stop + size
-        inputs = {"attention_mask": mask[:, :stop]} if padded else {}
+        inputs = {"attention_mask": mask[:, :stop]} if padded or needs_mask(model) else {}
         if padded and takes_positions:
             inputs["position_ids"] = (mask.cumsum(-1) - 1).clamp_min(0)[:, start:stop]
         out = model(input_ids=ids[:, start:stop], use_cache=True, **inputs, **{keyword: cache})
@@ -247,7 +252,7 @@ def converse(model, cache, padded):
     return torch.cat(logits, dim=1)[mask.bool()], cache
 
 
-def generate(model, cache, padded):
+def generate(model, cache, padded, **settings):
     """Four tokens of greedy decoding -> their logits, and the cache at the end."""
     ids, mask = text(PIECES[0], padded)
     out = model.generate(
@@ -259,9 +264,17 @@ def generate(model, cache, padded):
         pad_token_id=0,
         output_logits=True,
         return_dict_in_generate=True,
+        **settings,
         **({} if cache is None else {cache_keyword(model): cache}),
     )
     return torch.cat(out.logits), returned_cache(out, cache)
+
+
+def without_cache(model, padded):
+    """One pass over the whole text -> the real tokens' logits."""
+    ids, mask = text(sum(PIECES), padded)
+    inputs = {"attention_mask": mask} if padded or needs_mask(model) else {}
+    return model(input_ids=ids, use_cache=False, **inputs).logits[mask.bool()]
 
 
 SCENARIOS = {
@@ -298,7 +311,16 @@ def references(model):
             expected[name] = logits, cache.get_seq_length()
         except Exception as error:
             failures[name] = describe(error)
+    for name, padded in (("no cache", False), ("padded, no cache", True)) if expected else ():
+        try:
+            expected[name] = without_cache(model, padded), 0
+        except Exception as error:
+            failures[name] = describe(error)
     return expected, failures
+
+
+def relative_error(logits, expected):
+    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
 def check(model, cache, scenario, expected, length):
@@ -308,8 +330,31 @@ def check(model, cache, scenario, expected, length):
     if returned is not cache or cache.get_seq_length() != length or not cache.nbytes:
         held = f"it holds {cache.get_seq_length()} of {length} tokens in {cache.nbytes} bytes"
         return Outcome(WRONG, f"the model returned a {type(returned).__name__}; of the packed cache, {held}")
-    error = float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    error = relative_error(logits, expected)
     return Outcome(RIGHT) if error < TOLERANCE else Outcome(WRONG, f"the logits are off by {error:.2%}")
+
+
+def check_harmless(model, expected):
+    """The outcome of the model's own cache, and of none, once a packed cache has been made or refused."""
+    found, failures = references(model)
+    for name, (logits, _) in expected.items():
+        if name in failures:
+            return Outcome(CRASHED, f"{name}: {failures[name]}")
+        if not (error := relative_error(found[name][0], logits)) < TOLERANCE:
+            return Outcome(WRONG, f"{name}: the logits are off by {error:.2%}")
+    return Outcome(RIGHT)
+
+
+def check_use_cache_off(model, cache, length):
+    """With `use_cache=False`, `generate` sends the whole text at every step. It must not be stored again."""
+    try:
+        generate(model, cache, padded=False, use_cache=False)
+    except ValueError as error:
+        if "use_cache=True" in str(error):
+            return Outcome(RIGHT)
+        raise
+    held = cache.get_seq_length()  # A model may also take the setting at its word, and store nothing.
+    return Outcome(RIGHT) if held in (0, length) else Outcome(WRONG, f"it holds {held} of {length} tokens")
 
 
 @contextmanager
@@ -333,20 +378,23 @@ def compare(kind, make_cache=lossless_cache):
         return Outcome(SKIPPED, f"cannot be built: {describe(error)}")
     expected, failures = references(model)  # These come first, since making a cache changes the attention.
     outcomes = {}
-    for scenario in SCENARIOS:
+    for scenario in (*SCENARIOS, "use_cache=False"):
         try:
             cache = make_cache(model)
             if scenario in expected:
                 outcomes[scenario] = check(model, cache, scenario, *expected[scenario])
+            elif scenario == "use_cache=False" and "generate" in expected:
+                outcomes[scenario] = check_use_cache_off(model, cache, expected["generate"][1])
         except Exception as error:
             refused = is_refusal(error)
             outcomes[scenario] = (
                 Outcome(REFUSED, str(error)) if refused else Outcome(CRASHED, describe(error))
             )
+    outcomes["its own cache afterwards"] = check_harmless(model, expected)
     # Where the model fails with its own cache too, a refusal still counts and a crash does not.
     for verdict in (WRONG, CRASHED, REFUSED) if expected else (REFUSED,):
         if found := [name for name, outcome in outcomes.items() if outcome.verdict == verdict]:
-            where = "" if len(found) == len(SCENARIOS) else f"[{', '.join(found)}] "
+            where = "" if len(found) >= len(SCENARIOS) else f"[{', '.join(found)}] "
             return Outcome(verdict, where + outcomes[found[0]].detail)
     if not expected:
         return Outcome(SKIPPED, f"cannot run with its own cache: {failures['unpadded']}")

@@ -8,7 +8,13 @@ from tests.kv.every_model import CRASHED, REFUSED, RIGHT, SKIPPED, TYPES, WRONG,
 from tests.kv.helpers import lossless_cache
 
 # Neither a skip nor a refusal may hide a fault in one of these.
-MUST_BE_RIGHT = {"gemma", "gemma3_text", "gpt2", "lfm2", "llama", "mistral", "phi3", "qwen2", "qwen3"}
+MUST_BE_RIGHT = {
+    *("gemma", "gemma3_text", "gpt2", "lfm2", "llama", "mistral", "phi3", "phimoe", "qwen2", "qwen3"),
+    *("gemma2", "vaultgemma"),  # These have soft-capped scores.
+    *("gpt_oss", "granite_swa", "granitemoe_swa", "mimo_v2_flash"),  # These have learned sink logits.
+    *("gemma3n_text", "gemma4", "gemma4_text"),  # Their last layers share the keys and values of others.
+    *("bamba", "mllama", "moshi"),
+}
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -1,5 +1,6 @@
 """A transformers cache that holds keys and values as packed codes."""
 
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionCacheLayerMixin
 
 from tq.backends import Backend
+from tq.kv.interface import outside_graph
 from tq.kv.layer import PackedLayer
 from tq.kv.models import select_attention
 from tq.kv.recipe import Recipe, as_recipe
@@ -45,8 +47,11 @@ class TurboQuantCache(Cache):
                 layers[index] = self._make_layer(
                     model, index, len(layers), getattr(layer, "sliding_window", None)
                 )
+                if cross_attention:  # Such a model asks every layer how many keys of an image it holds.
+                    layers[index].keys = torch.empty(0)
         super().__init__(layers=layers)
         self.packed = [layer for layer in layers if isinstance(layer, PackedLayer)]
+        self._empty = {index: deepcopy(x) for index, x in enumerate(layers) if isinstance(x, DynamicLayer)}
         self.is_hybrid = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
         if not self.packed:
             raise NotImplementedError(f"{type(model).__name__} has no plain attention layer to pack")
@@ -64,7 +69,7 @@ class TurboQuantCache(Cache):
         rope = find_rope(model, index) if needs_rope else None
         return PackedLayer(self.recipe, self._backend, index, layers, sliding_window, rope)
 
-    @torch.compiler.disable(reason="a TurboQuantCache runs outside the graph, so it needs fullgraph=False")
+    @outside_graph
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
@@ -134,6 +139,12 @@ class TurboQuantCache(Cache):
             layer.check_crop(tokens_to_remove)
         for layer in others + self.packed:  # Recurrent layers go first, because they may still refuse.
             layer.crop(tokens_to_remove)
+
+    def reset(self) -> None:
+        """Forget everything. Unpacked attention layers are replaced, since `reset` may only zero them."""
+        super().reset()
+        for index, layer in self._empty.items():
+            self.layers[index] = deepcopy(layer)
 
     def __bool__(self) -> bool:
         # When a text outgrows a Phi model's short context, its `generate` swaps a plain cache for any cache

@@ -1,5 +1,6 @@
 """The attention function `"tq"`: how a model's call reaches the cache, and what its arguments mean."""
 
+import inspect
 from abc import ABC, abstractmethod
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -12,14 +13,13 @@ from tq.kv.attention import attend_to_tensors
 from tq.kv.scoring import Scoring
 
 NAME = "tq"
-READ = {"scaling", "softcap", "s_aux", "position_bias", "is_causal", "position_ids"}
-# Models pass their own keywords down to attention. These cannot change its output, and any other is refused.
-HARMLESS = {
-    *("sliding_window", "cache_position", "token_type_ids"),  # The mask already says this.
-    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),  # So it does this.
-    *("use_cache", "return_dict", "logits_to_keep", "labels", "shift_labels", "num_items_in_batch"),
-    *("output_attentions", "output_hidden_states", "output_router_logits"),
+READ = {"scaling", "softcap", "s_aux", "position_bias", "is_causal", "dropout"}
+# These tell Flash Attention what the mask tells us, or only say what the model should return.
+REDUNDANT = {
+    *("sliding_window", "position_ids", "cache_position", "use_cache", "output_attentions"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 }
+outside_graph = torch.compiler.disable(reason="a TurboQuantCache needs torch.compile(fullgraph=False)")
 
 
 class Handle(ABC):
@@ -28,7 +28,7 @@ class Handle(ABC):
     visible: int  # The tokens that a mask would cover, the new ones included.
 
     @abstractmethod
-    def attend(self, query: Tensor, scoring: Scoring, position_ids: Tensor | None = None) -> Tensor:
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         """(batch, query heads, queries, dim) -> (batch, queries, query heads, dim)."""
 
     @abstractmethod
@@ -61,6 +61,18 @@ def attention(
     module: Any, query: Tensor, key: Any, value: Any, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Attend through a handle. With any other cache, or none, this is SDPA wherever SDPA is right."""
+    for name in kwargs:
+        if (
+            name not in READ
+            and name not in REDUNDANT
+            and kwargs[name] is not None
+            and uses_keyword(type(module), name)
+        ):
+            if isinstance(key, Handle):
+                key.undo()
+            raise NotImplementedError(
+                f"{type(module).__name__} gives attention {name!r}, which tq cannot apply"
+            )
     if isinstance(key, Handle):
         return _through_handle(module, query, key, attention_mask, kwargs), None
     if kwargs.get("softcap") is None and kwargs.get("s_aux") is None:
@@ -71,14 +83,24 @@ def attention(
     return attend_to_tensors(query, key, value, scoring), None
 
 
-@torch.compiler.disable(reason="a TurboQuantCache runs outside the graph, so it needs fullgraph=False")
+@torch.compiler.assume_constant_result
+def uses_keyword(module_class: Any, keyword: str) -> bool:
+    """Whether an attention module, or its model's eager attention, names this keyword in its code.
+
+    Any other keyword has merely come down from the caller in `**kwargs`, and eager attention ignores it too.
+    """
+    forward = inspect.unwrap(module_class.forward)
+    names = [x for item in forward.__code__.co_consts for x in (item if isinstance(item, tuple) else (item,))]
+    eager = forward.__globals__.get("eager_attention_forward")
+    return keyword in names or (eager is not None and keyword in inspect.signature(eager).parameters)
+
+
+@outside_graph
 def _through_handle(
     module: Any, query: Tensor, step: Any, mask: Tensor | None, kwargs: dict[str, Any]
 ) -> Tensor:
     try:
-        return step.attend(
-            query, read_arguments(module, query, step.visible, mask, kwargs), kwargs.get("position_ids")
-        )
+        return step.attend(query, read_arguments(module, query, step.visible, mask, kwargs))
     except BaseException:
         step.undo()
         raise
@@ -87,14 +109,9 @@ def _through_handle(
 def read_arguments(
     module: Any, query: Tensor, tokens: int, mask: Tensor | None, kwargs: dict[str, Any]
 ) -> Scoring:
-    """What a call to the attention function asks for, over so many tokens. No argument is dropped unread."""
+    """What a call to the attention function asks for, over so many tokens."""
     if kwargs.get("dropout"):
         raise NotImplementedError(f"the attention {NAME!r} does not support dropout here: call model.eval()")
-    for name in kwargs.keys() - READ - HARMLESS - {"dropout"}:
-        if kwargs[name] is not None:
-            raise NotImplementedError(
-                f"{type(module).__name__} passes attention {name!r}, which tq cannot apply"
-            )
     scaling, bias, causal = kwargs.get("scaling"), kwargs.get("position_bias"), kwargs.get("is_causal")
     count, causal = query.shape[2], getattr(module, "is_causal", True) if causal is None else causal
     if mask is None and count > 1 and not causal:

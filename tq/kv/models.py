@@ -1,12 +1,13 @@
-"""Making a transformers model call the attention function `"tq"`, with no harm to its other uses."""
+"""Making a model call the attention function `"tq"` and check its input, with no harm to its other uses."""
 
 import weakref
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin
 from transformers.masking_utils import sdpa_mask
 
-from tq.kv.interface import NAME, attention
+from tq.kv.interface import NAME, attention, outside_graph, uses_keyword
 
 # A model that supports any of these hands all that its attention needs to the attention function.
 BACKENDS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn", "_supports_attention_backend")
@@ -39,6 +40,34 @@ class _ContinuousBatching:
         return type(self), (self.model(), self.earlier)
 
 
+def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A hook on the model, which does nothing unless the model is given a packed cache."""
+    for cache in (kwargs.get("past_key_values"), kwargs.get("cache")):
+        if hasattr(cache, "packed"):
+            _check_continues(model, cache, args[0] if args else kwargs.get("input_ids"), kwargs)
+
+
+@outside_graph
+def _check_continues(model: Any, cache: Any, ids: Tensor | None, inputs: dict[str, Any]) -> None:
+    """Refuse input that starts a text again. The cache itself sees only keys, so it could not tell."""
+    tokens, past = inputs.get("inputs_embeds") if ids is None else ids, cache.get_seq_length()
+    if tokens is None or not past:
+        return
+    count, mask, positions = tokens.shape[1], inputs.get("attention_mask"), inputs.get("position_ids")
+    if inputs.get("use_cache") is False and count == past + 1:
+        raise ValueError("pass use_cache=True to generate, or it sends the whole text at every step")
+    restarts = isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] < past + count
+    if mask is None and positions is not None and (count > 1 or positions.is_cpu):  # No step waits for a GPU.
+        if positions.shape[:-2] == (1,) and getattr(model.base_model, "rope_deltas", None) is not None:
+            positions = positions[0] - model.base_model.rope_deltas[0]  # M-RoPE shifts them after an image.
+        restarts = positions.ndim == 2 and int(positions[0, 0]) < past
+    if restarts or not count:
+        raise ValueError(
+            f"the cache holds {past} tokens, and this input does not continue them: its mask is too short, "
+            "or its positions start too early. For another prompt, call reset() or make a new cache"
+        )
+
+
 def select_attention(model: Any) -> None:
     """Make the model call `attention`, or say why it cannot and leave it as it is."""
     name, earlier = type(model).__name__, model.config._attn_implementation
@@ -46,8 +75,16 @@ def select_attention(model: Any) -> None:
         raise NotImplementedError(f"{name} is an encoder-decoder model; only decoders are supported")
     if not any(getattr(model, flag, False) for flag in BACKENDS) or not model._can_set_attn_implementation():
         raise NotImplementedError(f"{name} has attention of its own, which tq cannot replace")
+    # A compiled or adapted model wraps the one that generates, and so may a multimodal one.
+    generators = [module for module in model.modules() if isinstance(module, GenerationMixin)]
+    if not all(generator._supports_default_dynamic_cache() for generator in generators):
+        raise NotImplementedError(f"{name} takes only a cache class of its own")
+    indexed = {type(module) for module in model.modules() if getattr(module, "indexer", None) is not None}
+    if any(uses_keyword(kind, keyword) for kind in indexed for keyword in ("indices", "block_indices")):
+        raise NotImplementedError(f"{name} has sparse attention, whose choice of tokens tq cannot apply")
     model.set_attn_implementation(_RegisteredName(NAME))
-    if earlier != NAME and hasattr(model, "init_continuous_batching"):
-        # A compiled or adapted model wraps the real one, on which the method is bound.
-        owner = getattr(model.set_attn_implementation, "__self__", model)
-        owner.init_continuous_batching = _ContinuousBatching(owner, earlier)
+    for generator in generators:
+        if _before_forward not in generator._forward_pre_hooks.values():
+            generator.register_forward_pre_hook(_before_forward, with_kwargs=True)
+        if earlier != NAME:
+            generator.init_continuous_batching = _ContinuousBatching(generator, earlier)

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
 from torch import Tensor
 
 from tq.kv.interface import Handle, exact_attention
@@ -66,18 +65,12 @@ class Step(Handle):
             self.cache.waiting = None
             self.history = self.layer.store(self.new_keys.detach(), self.new_values.detach(), query, scoring)
 
-    def attend(self, query: Tensor, scoring: Scoring, position_ids: Tensor | None = None) -> Tensor:
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         count, mask = query.shape[2], scoring.mask
         if mask is not None and (
             len(mask) not in (1, len(query)) or mask.shape[2] != count or not count <= mask.shape[3]
         ):
             raise ValueError(f"a mask of shape {tuple(mask.shape)} does not fit {count} queries")
-        if (
-            self.past
-            and position_ids is not None
-            and (count > 1 or (query.is_cpu and self.layer is self.cache.packed[0]))
-        ):
-            self._check_continues(position_ids, scoring)
         if self.prepared is not None:
             self.store(query.detach(), scoring)
         if not self.past:
@@ -90,22 +83,3 @@ class Step(Handle):
             self.undo()
             raise NotImplementedError("layers that share keys and values must be on the same device")
         return self
-
-    def _check_continues(self, position_ids: Tensor, scoring: Scoring) -> None:
-        """Refuse a text that has started again: the token at position p has at most p tokens before it."""
-        count = self.new_keys.shape[2]
-        if position_ids.ndim != 2 or position_ids.shape[1] != count or position_ids.is_meta:
-            return
-        if scoring.mask is None:
-            restarts = position_ids < self.visible - count
-        else:
-            restarts = position_ids < torch.count_nonzero(scoring.mask[:, 0, :, :-count], dim=-1)
-            real = scoring.real_tokens()
-            if real is not None and real.any():  # Padding has arbitrary positions.
-                restarts &= real
-        if restarts.any():
-            raise ValueError(
-                f"the cache holds {self.past} tokens, but the new tokens' positions do not follow them. For "
-                "another prompt, make a new cache or call reset(). If the model's config turns use_cache "
-                "off, pass use_cache=True to generate, which otherwise sends the whole text at every step"
-            )
