@@ -1,8 +1,43 @@
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
+
+from tests.experiments.hosts import Hosts, aim_hub_at
+from tq.experiments.fetch import sources
+from tq.experiments.fetch.files import Hub, Web
+
+
+@pytest.fixture(autouse=True)
+def no_data_host(monkeypatch, tmp_path_factory):
+    """Give each test an empty cache, and let it download data from 127.0.0.1 alone."""
+    monkeypatch.setenv("TQ_CACHE", str(tmp_path_factory.mktemp("cache") / "tq"))
+    for kind in (Hub, Web):
+
+        def download(source, folder, real=kind.download):
+            if not source.url.startswith("http://127.0.0.1:"):
+                raise ConnectionError("no route")
+            return real(source, folder)
+
+        monkeypatch.setattr(kind, "download", download)
+
+
+@pytest.fixture
+def hosts(tmp_path, monkeypatch):
+    """A server that stands in for the real hosts. Its `stock` changes a copy of the table of sources."""
+    monkeypatch.setattr(sources, "DATA_SETS", dict(sources.DATA_SETS))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    with Hosts(tmp_path / "hosts") as server:
+        aim_hub_at(server.url, monkeypatch)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_data_that_cannot_be_measured_is_refused(tmp_path, vectors, cause):
 
 
 def test_nothing_stands_in_for_missing_data_or_an_unknown_method():
-    with pytest.raises(ValueError, match="needs --data"):
+    with pytest.raises(OSError, match="could not download.*no route"):
         run("distortion", "small")
     with pytest.raises(ValueError, match="no method 'pq'"):
         run("distortion", methods="pq")

@@ -143,14 +143,9 @@ def test_a_wrong_archive_or_template_file_is_named(tmp_path):
         longbench_data.read_templates(path, ["qasper"])
 
 
-def test_a_failed_download_says_what_to_do(tmp_path, monkeypatch):
-    def unreachable(*args, **kwargs):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(longbench_data, "hf_hub_download", unreachable)
-    monkeypatch.setattr("torch.hub.download_url_to_file", unreachable)
-    monkeypatch.setattr("torch.hub.get_dir", lambda: tmp_path)
-    with pytest.raises(OSError, match="save it as DATA/longbench/data.zip.*no route"):
-        longbench_data.row_files("paper", None)
-    with pytest.raises(OSError, match="DATA/longbench/config/dataset2prompt.json.*no route"):
-        longbench_data.template_file(None)
+def test_what_a_data_folder_lacks_is_fetched_or_named(tmp_path, hosts):
+    hosts.stock("longbench-prompts", [b"{}"])
+    (own := tmp_path / "own.jsonl").touch()
+    assert [longbench_data.template_file(data).read_bytes() for data in (None, tmp_path, own)] == [b"{}"] * 3
+    with pytest.raises(OSError, match="could not download.*save it as .*data.zip"):
+        longbench_data.row_files("paper", tmp_path)

@@ -97,7 +97,6 @@ def test_bad_input_is_refused_by_name(model, tmp_path):
     for flags, message in (
         ({"methods": "mse-9"}, "unknown method 'mse-9'"),
         ({"methods": "mse-3/book-3"}, "the two sides differ in sinks"),
-        ({"scale": "small"}, "needs --data"),
         ({"data": short}, "tokens, and the smoke scale needs 193"),
     ):
         with pytest.raises(ValueError, match=message):

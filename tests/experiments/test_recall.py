@@ -77,7 +77,6 @@ def test_bad_input_is_named(tmp_path):
         ({"methods": "hnsw"}, "no index 'hnsw'"),
         ({"data": tmp_path / "few.npy"}, "holds 100 vectors.*at least 320"),
         ({"data": tmp_path / "few.txt"}, "holds 1 sentences"),
-        ({"scale": "small"}, "needs --data"),
     ]:
         with pytest.raises(ValueError, match=message):
             run("recall", **{"methods": "mse"} | flags)

@@ -7,6 +7,7 @@ draws the figures and tables. The rest is shared:
     methods.py, indexes.py     the KV caches and the search indexes that `--methods` names
     harness/                   settings, run folders, result files, statistics and running a model
     data/                      texts, vectors and benchmark prompts
+    fetch/                     their public sources, and the cache that they are downloaded to
     paper.py                   the numbers quoted from the paper
     style.py                   the plot style
 """

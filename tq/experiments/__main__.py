@@ -1,13 +1,15 @@
-"""The command: python -m tq.experiments NAME --scale smoke|small|paper --out DIR."""
+"""The command: python -m tq.experiments NAME --scale smoke|small|paper --out DIR, or fetch [NAME]."""
 
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import torch
 
 from tq.experiments.experiment import EXPERIMENTS
+from tq.experiments.fetch import command as fetch
 from tq.experiments.harness.processes import launched
 from tq.experiments.harness.settings import DTYPES, SCALES
 from tq.experiments.runner import execute
@@ -21,6 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tq.experiments",
         description="Run one of the book's experiments. Repeat the command to resume it.",
+        epilog="An experiment fetches the data that it needs. To do that beforehand, see "
+        "`python -m tq.experiments fetch --help`.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -35,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         help="such as mse-3, mse-8/mse-4, mse-3+sinks=4+window=32+centre, or your own module:name; "
         "separated by commas or spaces",
     )
-    add("--data", metavar="PATH", help="the data folder, or your own text, JSON Lines or .npy file")
+    add("--data", metavar="PATH", help="a data folder, or your own text, JSON Lines or .npy file")
     add("--seed", type=int)
     add("--device", help="cpu or cuda; by default a GPU where there is one")
     add("--dtype", choices=DTYPES, help="the model's precision; by default the device's best")
@@ -43,26 +47,36 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: list[str] | None = None) -> int:
-    """Run the command and return its exit status."""
-    flags = vars(_parser().parse_args(arguments))
-    name, scale, out, traceback = (flags.pop(key) for key in ("name", "scale", "out", "traceback"))
+def _run(name: str, scale: str | None, out: Path | None, **flags: Any) -> None:
     scale = scale or ("small" if name == "speed" else "smoke")  # A smoke test's timings say nothing.
     out = out or Path("runs", f"{name}-{scale}")
     matplotlib.use("agg")
+    with launched() as processes:
+        execute(name, scale, out, flags, processes, progress=True)
+    if processes.rank == 0:
+        print(f"wrote {out / name}.json, with its figures and tables beside it")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    fetching = arguments[:1] == ["fetch"]
+    flags = vars(fetch.parser().parse_args(arguments[1:]) if fetching else _parser().parse_args(arguments))
+    traceback = flags.pop("traceback")
     try:
-        with launched() as processes:
-            execute(name, scale, out, flags, processes, progress=True)
+        if fetching:
+            print(fetch.fill(**flags))
+        else:
+            _run(**flags)
     except KeyboardInterrupt:
-        print("stopped: the same command goes on from the last finished example", file=sys.stderr)
+        piece = "file" if fetching else "example"
+        print(f"stopped: the same command goes on from the last finished {piece}", file=sys.stderr)
         return 130
     except REFUSALS as error:
         if traceback:
             raise
         print("error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
         return 1
-    if processes.rank == 0:
-        print(f"wrote {out / name}.json, with its figures and tables beside it")
     return 0
 
 

@@ -88,5 +88,5 @@ def test_locate_takes_a_file_or_searches_the_folder(tmp_path):
     assert locate(path, "books/*.txt") == locate(tmp_path, "m*") == [path]
     with pytest.raises(FileNotFoundError, match="holds no books"):
         locate(tmp_path, "books/*.txt")
-    with pytest.raises(ValueError, match="needs --data"):
-        locate(None, "books/*.txt")
+    with pytest.raises(FileNotFoundError, match="no source is pinned for poems"):
+        locate(None, "poems/*.txt")

@@ -1,26 +1,12 @@
 """The loaders, on small local files laid out as the real sources are. Nothing here leaves the machine."""
 
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
-
-import huggingface_hub
 import numpy as np
 import pytest
 
-from tq.experiments.data import vectors
 from tq.experiments.data.vectors import dbpedia_files, glove_files, read_hdf5, read_vectors, split, unit
 from tq.experiments.runner import run
 
 X = np.random.default_rng(0).normal(size=(30, 8)).astype(np.float32)
-
-
-@pytest.fixture(autouse=True)
-def no_hub(monkeypatch):
-    def unreachable(*arguments, **options):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
 
 
 def write_shards(data, dim, total):
@@ -42,42 +28,29 @@ def test_dbpedia_reads_only_the_shards_that_it_needs(tmp_path, dim, total):
     write_shards(tmp_path, dim, total)
     files = dbpedia_files(dim, 15, tmp_path)
     assert len(files) == 2 and np.array_equal(read_vectors(files, 15), X[:15])
-    with pytest.raises(OSError, match=f"train-00003-of-000{total}.parquet.*give --data.*no route"):
+    with pytest.raises(OSError, match=f"train-00003-of-000{total}.parquet"):
         dbpedia_files(dim, 31, tmp_path)
 
 
-def test_the_paper_scale_asks_the_hub_for_the_papers_dataset(tmp_path, monkeypatch):
+def test_the_paper_scale_asks_the_hub_for_the_papers_dataset(tmp_path, monkeypatch, hosts):
     folder = write_shards(tmp_path, 1536, 26)
-
-    def download(repository, name, repo_type):
-        assert (repository, repo_type) == (f"Qdrant/{folder.name}", "dataset")
-        return folder / name
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    hosts.stock("dbpedia-1536", [path.read_bytes() for path in sorted(folder.glob("data/*"))])
+    assert (hosts.folder / "datasets/Qdrant" / folder.name).is_dir()
     monkeypatch.setattr("tq.experiments.distortion.experiment.SIZES", {"paper": (20, 5, 1)})
     result = run("distortion", "paper", methods="mse")
     assert (result["summary"]["vectors"], result["summary"]["queries"]) == (20, 5)
     assert len(result["data"]["files"]) == 3
 
 
-def test_glove_comes_from_the_folder_or_is_downloaded_once(tmp_path, monkeypatch):
+def test_glove_comes_from_the_folder_or_is_downloaded_once(tmp_path, hosts):
     (tmp_path / "vectors").mkdir()
     with pytest.importorskip("h5py").File(tmp_path / "vectors/glove-200-angular.hdf5", "w") as file:
         file.update(train=X[:20], test=X[20:], neighbors=np.zeros((10, 100), int))
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        host = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(vectors, "GLOVE_URL", f"{host}/gone/glove-200-angular.hdf5")
-        (local,) = glove_files(tmp_path)
-        with pytest.raises(OSError, match="could not download.*give --data.*404"):
-            glove_files()
-        monkeypatch.setattr(vectors, "GLOVE_URL", f"{host}/vectors/glove-200-angular.hdf5")
-        (downloaded,) = glove_files()
-        local.unlink()
-        assert glove_files() == [downloaded]
-        server.shutdown()
+    (local,) = glove_files(tmp_path)
+    hosts.stock("glove-200", [local.read_bytes()])
+    (downloaded,) = glove_files()
+    local.unlink()
+    assert glove_files(tmp_path) == [downloaded] and len(hosts.sent) == 1
     assert np.array_equal(read_vectors([downloaded]), X[:20])
     assert np.array_equal(read_hdf5(downloaded, "test"), X[20:])
 

@@ -1,4 +1,4 @@
-"""Finding and reading what --data names: text, JSON Lines and .npy files. Nothing is ever unpickled."""
+"""Finding and reading an experiment's files: text, JSON Lines and .npy files. Nothing is ever unpickled."""
 
 import json
 from collections.abc import Mapping
@@ -8,20 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from tq.experiments.fetch.cache import fetch
+
 MAX_TEXT_BYTES = 2**30
 MAX_ARRAY_BYTES = 2**34
 
 
 def locate(data: Path | None, pattern: str) -> list[Path]:
-    """The user's own file if --data is one, else the data folder's files that match, as "books/*.txt"."""
+    """The user's own file if --data is one, else the files that match, as "books/*.txt".
+
+    They are the data folder's, or with no --data the cache's, which fetches what it lacks.
+    """
     if data is None:
-        raise ValueError(
-            f"this run needs --data: a file of your own, or a folder that holds {pattern} "
-            "(book/experiments.md gives the sources). --scale smoke needs none"
-        )
+        return fetch(pattern)
     if not (files := [data] if data.is_file() else sorted(data.glob(pattern))):
-        raise FileNotFoundError(f"{data} holds no {pattern}: book/experiments.md gives the folder's layout")
+        raise FileNotFoundError(f"{data} holds no {pattern}: leave out --data to have it fetched")
     return files
+
+
+def held_or_fetched(data: Path | None, name: str) -> Path:
+    """The data folder's file of that name if it has one, and otherwise the cache's."""
+    return data / name if data and (data / name).is_file() else fetch(name)[0]
 
 
 def _decode(path: Path) -> str:

@@ -7,41 +7,26 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from huggingface_hub import hf_hub_download
-
-from tq.experiments.data.files import locate, read_jsonl, read_text
+from tq.experiments.data.files import held_or_fetched, locate, read_jsonl, read_text
 from tq.experiments.data.longbench_tasks import OWN, TASKS
 from tq.experiments.data.sample import sample_text
 
 Rows = dict[str, list[dict[str, Any]]]  # by task
 
 TEMPLATES = "dataset2prompt.json"
-TEMPLATES_URL = f"https://raw.githubusercontent.com/THUDM/LongBench/2e00731/LongBench/config/{TEMPLATES}"
 OWN_TEMPLATE = "{context}\n\nAnswer in a few words.\nQuestion: {input}\nAnswer:"
 _FIELDS = {"input": str, "context": str, "answers": list, "all_classes": list | None, "dataset": str | None}
 
 
 def row_files(scale: str, data: Path | None) -> list[Path]:
-    """The user's own file, or the data folder's loose rows, or at the paper's scale the whole benchmark."""
+    """The user's own file, or the recorded runs' short rows, or at the paper's scale the whole benchmark."""
     if data and data.is_file():
         return [data]
     if scale == "paper":
-        local = data and data / "longbench" / "data.zip"
-        return [local if local and local.is_file() else _download_rows()]
+        return [held_or_fetched(data, "longbench/data.zip")]
     if scale == "smoke" and not data:
         return []
     return locate(data, "longbench/rebuilt/*.jsonl") + locate(data, "longbench/original/multi_news.jsonl")
-
-
-def _download_rows() -> Path:
-    try:
-        return Path(hf_hub_download("zai-org/LongBench", "data.zip", repo_type="dataset"))
-    except Exception as error:  # the Hub's client raises its HTTP library's errors too, which vary by version
-        raise OSError(
-            "could not download data.zip of the Hub's dataset zai-org/LongBench. Fetch it where the Hub is "
-            f"in reach, save it as DATA/longbench/data.zip, and give --data DATA. The cause: {error}"
-        ) from error
 
 
 class _Member(zipfile.Path):
@@ -97,21 +82,10 @@ def sample_rows() -> Rows:
 
 
 def template_file(data: Path | None) -> Path:
-    """The templates: in the data folder, or beside the user's file, or else downloaded to torch's cache."""
-    if data:
-        local = data.with_name(TEMPLATES) if data.is_file() else data / "longbench" / "config" / TEMPLATES
-        if local.is_file():
-            return local
-    if not (path := Path(torch.hub.get_dir(), "tq", TEMPLATES)).is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(TEMPLATES_URL, str(path), progress=False)
-        except OSError as error:
-            raise OSError(
-                f"could not download {TEMPLATES_URL}. Fetch it where that host is in reach, and save it as "
-                f"DATA/longbench/config/{TEMPLATES}, or beside your own file. The cause: {error}"
-            ) from error
-    return path
+    """The templates: beside the user's file, or in the data folder, or else the cache's."""
+    if data and data.is_file() and data.with_name(TEMPLATES).is_file():
+        return data.with_name(TEMPLATES)
+    return held_or_fetched(data, f"longbench/config/{TEMPLATES}")
 
 
 def read_templates(path: Path, tasks: list[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Sets of vectors for the experiments on distortion and search: local files, and the paper's downloads.
+"""Sets of vectors for the experiments on distortion and search: the user's files, and the paper's sets.
 
 Finding a set's files is kept apart from reading them, so that a run can take their checksum first:
 
@@ -9,26 +9,22 @@ Finding a set's files is kept apart from reading them, so that a run can take th
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from tq.experiments.data.files import as_vectors, read_jsonl, read_npy
+from tq.experiments.data.files import as_vectors, held_or_fetched, read_jsonl, read_npy
 from tq.experiments.experiment import optional
 
-DBPEDIA = "Qdrant/dbpedia-entities-openai3-text-embedding-3-large-{dim}-1M"
+DBPEDIA = "vectors/dbpedia-entities-openai3-text-embedding-3-large-{dim}-1M"
 DBPEDIA_SHARDS = {1536: 26, 3072: 63}
-GLOVE_URL = "https://ann-benchmarks.com/glove-200-angular.hdf5"
 
 
 def dbpedia_files(dim: int, rows: int, data: Path | None = None) -> list[Path]:
-    """The first shards of DBpedia's embeddings that hold `rows` rows, from --data or else from the Hub."""
+    """The first shards of DBpedia's embeddings that hold `rows` rows, from --data or else the cache."""
     if data and data.is_file():
         return [data]
-    parquet, repository, shards = optional("pyarrow.parquet"), DBPEDIA.format(dim=dim), DBPEDIA_SHARDS[dim]
-    folder, files = Path("vectors", repository.partition("/")[2]), []
+    parquet, folder, shards = optional("pyarrow.parquet"), DBPEDIA.format(dim=dim), DBPEDIA_SHARDS[dim]
+    files = []
     for shard in range(shards):
-        name = f"data/train-{shard:05}-of-{shards:05}.parquet"
-        local = data and data / folder / name
-        files.append(local if local and local.is_file() else from_hub(repository, name, folder))
+        files.append(held_or_fetched(data, f"{folder}/data/train-{shard:05}-of-{shards:05}.parquet"))
         try:
             rows -= parquet.read_metadata(files[-1]).num_rows
         except ValueError as error:
@@ -38,37 +34,12 @@ def dbpedia_files(dim: int, rows: int, data: Path | None = None) -> list[Path]:
     return files
 
 
-def from_hub(repository: str, name: str, folder: Path) -> Path:
-    """One file of a dataset on the Hub. `folder` is where in the data folder a user may put it instead."""
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, name, repo_type="dataset"))
-    except Exception as error:  # the Hub's client raises its HTTP library's errors too, which vary by version
-        raise OSError(
-            f"could not download {name} of the Hub's dataset {repository}. Fetch it where the Hub is in "
-            f"reach, save it as DATA/{folder / name}, and give --data DATA. The cause: {error}"
-        ) from error
-
-
 def glove_files(data: Path | None = None) -> list[Path]:
-    """GloVe-200's one file, from --data or else downloaded to torch's cache. `read_hdf5` has its queries."""
+    """GloVe-200's one file, from --data or else the cache. `read_hdf5` has its queries."""
     if data and data.is_file():
         return [data]
     optional("h5py")
-    name = GLOVE_URL.rpartition("/")[2]
-    if data and (data / "vectors" / name).is_file():
-        return [data / "vectors" / name]
-    if not (path := Path(torch.hub.get_dir(), "tq", name)).is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(GLOVE_URL, str(path))
-        except OSError as error:
-            raise OSError(
-                f"could not download {GLOVE_URL}. Fetch it where that host is in reach, save it as "
-                f"DATA/vectors/{name}, and give --data DATA. The cause: {error}"
-            ) from error
-    return [path]
+    return [held_or_fetched(data, "vectors/glove-200-angular.hdf5")]
 
 
 def read_hdf5(path: Path, part: str = "train") -> np.ndarray:

@@ -47,8 +47,12 @@ def checksum(files: list[Path]) -> dict[str, Any] | None:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     if not digests:
         return None
-    total = digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-    return {"files": [path.name for path in files], "sha256": total}
+    return {"files": [path.name for path in files], "sha256": combined(digests)}
+
+
+def combined(digests: list[str]) -> str:
+    """The checksum of files that have these digests."""
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def commit() -> str | None:

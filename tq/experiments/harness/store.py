@@ -38,6 +38,10 @@ class Store:
         if not claim.exists() or not (result.exists() or any(self._examples.glob("*.json"))):
             folder.mkdir(parents=True, exist_ok=True)
             write_atomically(claim, json.dumps({"format": FORMAT, **identity}, indent=1).encode())
+        # Data are known by their checksum, so a run that began with --data may go on without it, or the
+        # reverse. The examples' file names depend on that flag, so the folder's own value is kept.
+        if "data" in identity and "data" in (held := read_result(claim)):
+            self._identity = json.dumps(identity | {"data": held["data"]}, sort_keys=True)
         self._check()
         self._examples.mkdir(exist_ok=True)
 

@@ -71,8 +71,8 @@ class Needle(Experiment):
     def needs(self) -> str:
         return (
             "an 80 GB GPU: at 104,000 tokens the weights take 16 GB, the plain cache 14 GB and each other "
-            "method about 3.5 GB, all at once. It downloads 16 GB of gated weights. The haystack is yours: "
-            "--data names a text of at least 104,000 tokens, or a folder that holds books/*.txt."
+            "method about 3.5 GB, all at once. It downloads 16 GB of gated weights, and three novels "
+            "unless --data names a text of at least 104,000 tokens or a folder that holds books/*.txt."
         )
 
     def inputs(self) -> list[Path]:

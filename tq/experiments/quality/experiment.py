@@ -61,7 +61,7 @@ class Quality(Experiment):
         return {"model": model, "methods": methods, "data": None, "seed": 0, "device": None, "dtype": None}
 
     def needs(self) -> str:
-        return "A 24 GB GPU. Downloads 16 GB of weights. --data must hold 131,073 tokens of text."
+        return "A 24 GB GPU. Downloads 16 GB of weights, and WikiText-2 unless --data has 131,073 tokens."
 
     def check(self, name: str) -> None:
         """Refuse a method that `cache` cannot make, before any model is loaded."""

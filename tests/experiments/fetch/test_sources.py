@@ -1,0 +1,74 @@
+"""The table of sources against the records, the experiments and the real data."""
+
+import json
+import re
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from book.verdicts.evidence import command_of
+from tests.experiments.hosts import sha256, zipped
+from tq.course import recorded
+from tq.experiments.experiment import EXPERIMENTS, find
+from tq.experiments.fetch import cache, longbench_rows, sources
+from tq.experiments.fetch.files import Made
+from tq.experiments.harness.result import combined
+from tq.experiments.harness.settings import resolve
+
+ROOT = Path(__file__).parents[3]
+FILES = [file for data_set in sources.DATA_SETS.values() for file in data_set.files]
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("book/results/*.json")))
+def test_every_record_read_only_files_that_are_pinned(name):
+    result, pinned = recorded(name), {Path(file.path).name: file.sha256 for file in FILES}
+    if result["data"]:
+        assert combined([pinned[file] for file in result["data"]["files"]]) == result["data"]["sha256"]
+    # One record scores a novel, where its experiment would fetch WikiText.
+    assert ("--data" in command_of(result)) == (name == "ablation-novel")
+
+
+def test_every_download_is_pinned_by_a_whole_commit_and_checksum():
+    for file in FILES:
+        for download in file.inputs if isinstance(file, Made) else [file]:
+            assert re.fullmatch("[0-9a-f]{64}", download.sha256)
+            assert re.match("https://.*/[0-9a-f]{40}/|https://ann-benchmarks.com/", download.source.url)
+
+
+@pytest.mark.parametrize("scale", ["smoke", *sources.NEEDS])
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_experiment_asks_for_just_what_the_command_fetches_for_it(name, scale, monkeypatch):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    pytest.importorskip("h5py")
+    monkeypatch.setattr(cache, "fetch_from", lambda name, files: None)
+    monkeypatch.setattr("tq.experiments.data.longbench.read_rows", lambda files: {"qasper": []})
+
+    class Shard:
+        """Each of the two DBpedia sets shares a million rows equally among its shards."""
+
+        def __init__(self, path):
+            self.num_rows = 10**6 // int(path.stem.rpartition("-")[2])
+
+    monkeypatch.setattr(parquet, "read_metadata", Shard)
+    kind, pinned = find(name), {cache.folder() / file.path: file.sha256 for file in FILES}
+    flags = {"methods": "mse"} if name in ("recall", "index-time") else {}
+    asked = kind(resolve(name, scale, kind.defaults(scale), flags)).inputs()
+    assert [pinned[path] for path in asked] == sources.digests(name, scale)
+
+
+def test_the_guide_lists_every_data_set():
+    guide = (ROOT / "book/data.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"(?m)^\| `([\w-]+)` \| `", guide)) == set(sources.DATA_SETS)
+
+
+@pytest.mark.parametrize("name", longbench_rows.HASHES)
+def test_the_recorded_rows_come_back_from_a_file_in_another_order_and_unicode_form(name, data, tmp_path):
+    content = (data / f"longbench/rebuilt/{name}.jsonl").read_bytes()
+    rows = [json.loads(line) | {"_id": "f00d"} for line in reversed(content.splitlines())]
+    rows = [row | {"context": unicodedata.normalize("NFD", row["context"])} for row in rows]
+    (path := tmp_path / "data.zip").write_bytes(
+        zipped({f"data/{name}.jsonl": "\n".join(map(json.dumps, rows))})
+    )
+    (file,) = (file for file in FILES if file.path == f"longbench/rebuilt/{name}.jsonl")
+    assert sha256(file.convert(path)) == file.sha256
