@@ -29,5 +29,6 @@ parts:
       - file: book/notation
       - file: book/running
       - file: book/experiments
+      - file: book/data
       - file: book/reference
       - file: book/bibliography

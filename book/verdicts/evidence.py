@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tq.course.scoreboard import METADATA_KEY
+from tq.experiments.fetch.sources import digests
+from tq.experiments.harness.result import combined
 
 FORMAT = 1
 
@@ -25,7 +27,7 @@ class Evidence:
         result = _read(path)
         if result.get("format") != FORMAT:
             raise ValueError(f"{path} has format {result.get('format')!r}, and the scoreboard reads {FORMAT}")
-        self.commands.append(result["command"])
+        self.commands.append(command_of(result))
         return result
 
     def methods(self, name: str, *wanted: str) -> list[dict[str, Any]]:
@@ -60,6 +62,13 @@ class Evidence:
                 f"for_scoreboard({absent[0]}=...) in a cell, then run the notebook and save it"
             )
         return [saved[key] for key in wanted]
+
+
+def command_of(result: dict[str, Any]) -> str:
+    """A record's command, without --data if the experiment would fetch the very same files by itself."""
+    fetched = digests(result["experiment"], result["settings"]["scale"])
+    same = result["data"] and result["data"]["sha256"] == combined(fetched)
+    return result["command"].replace(" --data DATA", "") if same else result["command"]
 
 
 def pick(methods: dict[str, Any], *wanted: str) -> list[Any]:

@@ -34,8 +34,8 @@ DETAILS = """\
 Below, figures under *Claimed* are quoted: the paper's from its first arXiv version, and most others
 second-hand. Those under *Measured* are read from the [recorded results](experiments.md#the-recorded-results)
 or from a chapter's output, with 95% intervals in brackets. The rules and their margins are ours, and were not
-fixed before the runs. In a command, `DATA` is the [data folder](experiments.md#the-data-folder) and `OUT` any
-new folder."""
+fixed before the runs. Each command [fetches its own data](data.md). `OUT` is the folder that it writes, so
+give each command another."""
 
 
 def slug(heading: str) -> str:
