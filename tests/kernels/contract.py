@@ -179,8 +179,8 @@ def check_encode(encode, **settings):
     """A coordinate within rounding of an edge may fall on either side; all other codes are the same."""
     case = make_case(**settings)
     for x, codes in ((case.keys, case.context.keys), (case.values, case.context.values)):
-        mine = codes._replace(
-            indices=torch.full_like(codes.indices, 255), scales=torch.ones_like(codes.scales)
+        mine = replace(
+            codes, indices=torch.full_like(codes.indices, 255), scales=torch.ones_like(codes.scales)
         )
         rows = slice(3, x.shape[2])
         encode(x[:, :, rows], mine, 3, 3)

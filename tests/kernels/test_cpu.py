@@ -58,7 +58,7 @@ def named_case(name, **case):
 
 
 def blank(codes):
-    return codes._replace(indices=torch.zeros_like(codes.indices), scales=torch.zeros_like(codes.scales))
+    return replace(codes, indices=torch.zeros_like(codes.indices), scales=torch.zeros_like(codes.scales))
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def test_no_byte_outside_a_tensor_is_touched(name, dim, at_end):
 
     def moved(part):
         if hasattr(part, "indices"):  # with no spare rows
-            part = part._replace(indices=part.indices[:, :, :65], scales=part.scales[:, :, :65])
+            part = replace(part, indices=part.indices[:, :, :65], scales=part.scales[:, :, :65])
         return part._make(fence(x) if isinstance(x, torch.Tensor) else x for x in part)
 
     tight = context._replace(
@@ -175,7 +175,7 @@ def test_no_byte_outside_a_tensor_is_touched(name, dim, at_end):
 def test_tensors_that_do_not_fit_are_refused():
     query, context, _, keys, *_ = make_case(window=4)
     early = context._replace(recent=context.recent._replace(start=60))
-    strided = context.keys._replace(indices=context.keys.indices.mT.contiguous().mT)
+    strided = replace(context.keys, indices=context.keys.indices.mT.contiguous().mT)
     for message, call in {
         "outside codes": lambda: cpu.encode(keys, context.keys, 50, 50),
         "width 64": lambda: cpu.encode(keys[..., :60], context.keys, 0, 0),

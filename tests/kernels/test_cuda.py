@@ -201,15 +201,16 @@ def reaches_far(device):
     )
     query, near, keys, start, capacity = case.query, case.context, case.keys, 10**9, 2**23
     core_encode(keys, near.keys, 0, start)
-    near = near._replace(values=near.keys._replace(rope=None), origin=start, first=start, length=start + 4)
-    far = near.keys._replace(  # the CPU backs only the pages that are touched
+    near = near._replace(values=replace(near.keys, rope=None), origin=start, first=start, length=start + 4)
+    far = replace(
+        near.keys,  # the CPU backs only the pages that are touched
         indices=near.keys.indices.new_empty(1, 2, capacity, 256),
         scales=near.keys.scales.new_empty(1, 2, capacity, 1),
     )
     cuda.encode(keys, far, 0, start)
     assert (far.indices[:, :, :4] == near.keys.indices[:, :, :4]).float().mean() > 0.99
     far.indices[:, :, :4] = near.keys.indices[:, :, :4]
-    output = cuda.attend(query, near._replace(keys=far, values=far._replace(rope=None)), None, 0.1)
+    output = cuda.attend(query, near._replace(keys=far, values=replace(far, rope=None)), None, 0.1)
     expected = decode_then_attend(case._replace(context=near), 0.1)
     torch.testing.assert_close(output.cpu().double(), expected, atol=1e-4, rtol=1e-4)
 

@@ -1,5 +1,6 @@
-"""What a kernel is given: the tensors of one layer, named for one call. `dispatch` fills these in."""
+"""What a kernel is given: the tensors of one layer, by name. `dispatch` fills these in."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,7 +9,8 @@ from tq.kv.rope import Rope
 from tq.layout import Layout
 
 
-class Codes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Codes:
     """One layer's keys or values. Indices and scales lie apart, so that both are aligned and contiguous.
 
     The code of the vector x at position t stands for (x - apply_rope(mean, rope, t))[order].

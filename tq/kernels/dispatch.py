@@ -50,11 +50,13 @@ class LayerKernels:
 
 
 def codes_of(store: Store) -> Codes:
-    assert store.layout is not None
-    order, mean = store.statistics.get("order"), store.statistics.get("prompt_mean")
-    return Codes(
-        store.layout, store.codes[0], store.codes[1], order, mean, getattr(store.method, "rope", None)
-    )
+    """The store's tensors by name. The store keeps this until they move, so they are checked only once."""
+    if store.for_kernels is None:
+        assert store.layout is not None
+        order, mean = store.statistics.get("order"), store.statistics.get("prompt_mean")
+        rope = getattr(store.method, "rope", None)
+        store.for_kernels = Codes(store.layout, store.codes[0], store.codes[1], order, mean, rope)
+    return store.for_kernels
 
 
 def context_of(history: History, first: int) -> Context:
@@ -62,10 +64,11 @@ def context_of(history: History, first: int) -> Context:
     if history.sink_positions.shape[1]:
         sinks = Sinks(keys.sinks, values.sinks, history.sink_positions)
     if keys.window:
-        exact = keys.recent.contiguous(), values.recent.contiguous()
-        if exact[0].dtype != exact[1].dtype:  # Under autocast, the new tokens may not yet have been cast.
-            exact = exact[0].to(keys.sinks.dtype), exact[1].to(keys.sinks.dtype)
-        recent = Recent(*exact, keys.recent_start, keys.window)
+        # Where the store kept the model's own tensors, they may be strided, and under autocast of two dtypes.
+        recent_keys, recent_values = keys.recent.contiguous(), values.recent.contiguous()
+        if recent_keys.dtype is not recent_values.dtype:
+            recent_keys, recent_values = recent_keys.to(keys.sinks.dtype), recent_values.to(keys.sinks.dtype)
+        recent = Recent(recent_keys, recent_values, keys.recent_start, keys.window)
     return Context(codes_of(keys), codes_of(values), history.length, keys.origin, first, sinks, recent)
 
 

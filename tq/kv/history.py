@@ -116,7 +116,7 @@ class History:
         """With `function` applied to every tensor. All have the batch first, even the statistics."""
         new = self.copy()
         for store in (new.keys, new.values):
-            store.codes = tuple(map(function, store.codes))
+            store.codes, store.for_kernels = tuple(map(function, store.codes)), None
             store.sinks, store.recent = function(store.sinks), function(store.recent)
             store.statistics = {name: function(x) for name, x in store.statistics.items()}
         new.sink_positions = function(self.sink_positions)

@@ -63,7 +63,10 @@ class Step(Handle):
             self.history = self.prepared = None
         if self.history is None:
             self.cache.waiting = None
-            self.history = self.layer.store(self.new_keys.detach(), self.new_values.detach(), query, scoring)
+            keys, values = self.new_keys, self.new_values
+            if keys.requires_grad or values.requires_grad:  # No gradient flows through the cache.
+                keys, values = keys.detach(), values.detach()
+            self.history = self.layer.store(keys, values, query, scoring)
 
     def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         count, mask = query.shape[2], scoring.mask

@@ -46,6 +46,7 @@ class Store:
     # its scales in separate tensors, so that both are aligned. Then there are two, split by `layout`.
     codes: tuple[Tensor, ...] = ()
     layout: Layout | None = None
+    for_kernels: Any = None  # The kernels' names for the codes and statistics. It is dropped when they move.
 
     def __post_init__(self) -> None:
         self.group, self.residual = schedule(self.method)
@@ -68,7 +69,7 @@ class Store:
             # The first new query needs the most copies: the rest of its window, and all that still wait.
             start = max(self.recent_start, min(position + 1 - self.window, self.coded))
             old = self.recent[:, :, start - self.recent_start :]
-            is_prompt = x.shape[2] > 1 and not old.shape[2]  # It is not copied whole, since `trim` follows.
+            is_prompt = start == position < length - 1  # A prompt is not copied whole, since `trim` follows.
             self.recent, self.recent_start = x if is_prompt else torch.cat((old, x), dim=2), start
         else:
             self.recent_start = length
@@ -117,6 +118,7 @@ class Store:
         # A buffer made under inference mode could not be written outside it, where `generate` runs.
         with torch.inference_mode(False):
             self.codes, self.origin = tuple(pad(x, (0, 0, 0, extra)).contiguous() for x in kept), origin
+        self.for_kernels = None
 
     def trim(self, length: int) -> None:
         """Keep exact copies only of the window, and of the tokens that still wait to be coded."""

@@ -1,6 +1,8 @@
 """From tensors to the kernels' records. The kernels trust their addresses, so sizes are checked here."""
 
 import sys
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -65,29 +67,41 @@ def _readable(x: Tensor, dim: int) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-def _codes(codes: Codes, batch: int, heads: int, start: int, stop: int) -> tuple[bytes, int, Prepared]:
-    """Describe codes of which the rows `start` to `stop` will be used.
+class _Described(NamedTuple):
+    record: bytes  # The packed `CodeTables`.
+    shape: tuple[int, ...]  # (batch, heads, capacity)
+    row_stride: int  # What scratch space needs for these codes.
+    rope_tables: Prepared  # The record points into these, so they must live as long as it does.
 
-    Returns the packed `CodeTables`, the row stride that scratch space needs for them, and RoPE's tables. The
-    record points into those tables, so the caller must hold them until the kernel has finished.
-    """
-    layout, indices, scales, mean, rope = codes.layout, codes.indices, codes.scales, codes.mean, codes.rope
-    capacity, dim, tables = indices.shape[2], layout.dim, prepare_layout(layout)
-    if not 0 <= start <= stop <= capacity:
-        raise ValueError(f"rows {start} to {stop} lie outside codes of {capacity} rows")
-    if rope is not None and 2 * len(rope.steps) > dim:
-        raise ValueError(f"{len(rope.steps)} rotary pairs do not fit in a width of {dim}")
-    rope_tables = prepare_rope(None if mean is None else rope)
+
+_DESCRIBED: WeakKeyDictionary[Codes, _Described] = WeakKeyDictionary()
+
+
+def _codes(codes: Codes, batch: int, heads: int, start: int, stop: int) -> _Described:
+    """Describe codes of which the rows `start` to `stop` will be used. Most steps meet known codes."""
+    described = _DESCRIBED.get(codes)
+    if described is None or described.shape[:2] != (batch, heads):
+        described = _DESCRIBED[codes] = _describe(codes, (batch, heads, codes.indices.shape[2]))
+    if not 0 <= start <= stop <= described.shape[2]:
+        raise ValueError(f"rows {start} to {stop} lie outside codes of {described.shape[2]} rows")
+    return described
+
+
+def _describe(codes: Codes, shape: tuple[int, int, int]) -> _Described:
+    layout, rope, by_channel = codes.layout, codes.rope, (*shape[:2], codes.layout.dim)
+    if rope is not None and 2 * len(rope.steps) > layout.dim:
+        raise ValueError(f"{len(rope.steps)} rotary pairs do not fit in a width of {layout.dim}")
+    tables, rope_tables = prepare_layout(layout), prepare_rope(None if codes.mean is None else rope)
     record = CodeTables(
         layout=tables.record,
         rope=rope_tables.record,
-        capacity=capacity,
-        indices=_address(indices, (batch, heads, capacity, layout.index_bytes), torch.uint8),
-        scales=_address(scales, (batch, heads, capacity, len(layout.stages)), layout.scale_dtype),
-        order=_address(codes.order, (batch, heads, dim), torch.int16),
-        mean=_address(mean, (batch, heads, dim), torch.float32),
+        capacity=shape[2],
+        indices=_address(codes.indices, (*shape, layout.index_bytes), torch.uint8),
+        scales=_address(codes.scales, (*shape, len(layout.stages)), layout.scale_dtype),
+        order=_address(codes.order, by_channel, torch.int16),
+        mean=_address(codes.mean, by_channel, torch.float32),
     )
-    return CODES.pack(record), tables.row_stride, rope_tables
+    return _Described(CODES.pack(record), shape, tables.row_stride, rope_tables)
 
 
 def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
@@ -97,7 +111,7 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
     """
     batch, heads, tokens, dim = x.shape
     x = _readable(x, codes.layout.dim)
-    record, row_stride, _tables = _codes(codes, batch, heads, row, row + tokens)
+    record, _, row_stride, _ = _codes(codes, batch, heads, row, row + tokens)
     strides = x.stride()
     job = EncodeJob(
         codes=record,
@@ -159,10 +173,8 @@ def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float)
     if query_heads % heads:
         raise ValueError(f"{query_heads} query heads cannot share {heads} key heads evenly")
     query = _readable(query, keys.layout.dim)
-    key_record, key_row_stride, _key_tables = _codes(keys, batch, heads, first - origin, length - origin)
-    value_record, value_row_stride, _value_tables = _codes(
-        values, batch, heads, first - origin, length - origin
-    )
+    key_record, _, key_row_stride, _ = _codes(keys, batch, heads, first - origin, length - origin)
+    value_record, _, value_row_stride, _ = _codes(values, batch, heads, first - origin, length - origin)
     output = query.new_empty((batch, queries, query_heads, value_dim), dtype=torch.float32)
     if not output.numel():
         return output.to(query.dtype)

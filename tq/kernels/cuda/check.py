@@ -1,5 +1,7 @@
 """Whether the kernels can serve a layer. On a GPU's first use they must reproduce the general path."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -83,7 +85,7 @@ def _compare(keys: Layout, values: Layout, dtype: torch.dtype, device: torch.dev
 def _compare_encoding(x: Tensor, store: Store) -> None:
     """A coordinate on a boundary may fall either way, so most vectors, not all, must get the same code."""
     expected, start = codes_of(store), TOKENS - ENCODED
-    ours = expected._replace(indices=expected.indices.clone(), scales=expected.scales.clone())
+    ours = replace(expected, indices=expected.indices.clone(), scales=expected.scales.clone())
     ours.indices[:, :, start:], ours.scales[:, :, start:] = 0, 0
     encoding.encode(x[:, :, start:], ours, start, start)
     a, b = (c.layout.scaled_levels(c.layout.join(c.indices, c.scales)) for c in (ours, expected))
