@@ -15,8 +15,10 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 def check_finite(x: Tensor, name: str) -> None:
     """Refuse NaN and infinity. On a GPU this waits for the device."""
-    # amin and amax pass NaN on, and unlike isfinite they make no temporary of x's size.
-    if x.numel() and not x.is_meta and not (x.detach().amin().isfinite() & x.detach().amax().isfinite()):
+    # A finite sum settles it in one pass, with no temporary of x's size. Any other may be a mere overflow.
+    if x.is_meta or x.detach().sum().isfinite():
+        return
+    if not (x.detach().amin().isfinite() and x.detach().amax().isfinite()):
         raise ValueError(f"found {'NaN' if x.isnan().any() else 'infinity'} in {name}")
 
 

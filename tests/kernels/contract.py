@@ -208,6 +208,7 @@ CASES = [
     {"tokens": 3, "sinks": 4, "window": 8},
     {"sinks": 4},
     {"window": 1},
+    {"window": 64, "tokens": 90},  # So long a window has spare rows.
     {"sinks": 4, "window": 32, "padding": [0, 45], "dtype": torch.float16},
     {"sinks": 4, "window": 5, "padding": [70, 300], "tokens": 330, "dtype": torch.bfloat16},
     {"sinks": 2, "window": 3, "padding": [70, 0]},

@@ -109,7 +109,11 @@ def test_any_sequence_of_calls_under_any_schedule_gives_the_plain_logits(seed):
     draw = random.Random(seed)
     model = tiny_model(draw.choice(["llama", "mistral", "gemma3_text"]))
     keys, values = (lossless(draw.choice([1, 1, 3, 16]), draw.choice([0, 0, 2, 11])) for _ in range(2))
-    settings = {"sinks": draw.choice([0, 3]), "window": draw.choice([0, 1, 5]), "centre": draw.random() < 0.5}
+    settings = {
+        "sinks": draw.choice([0, 3]),
+        "window": draw.choice([0, 1, 5, 70]),
+        "centre": draw.random() < 0.5,
+    }
     cache = tq.TurboQuantCache(model, tq.Recipe(keys, values, **settings), backend="torch")
     ids, mask = tokens(0, batch=2), torch.ones(2, 0, dtype=torch.long)
     for turn in range(12):

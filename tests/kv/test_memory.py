@@ -116,3 +116,23 @@ def test_storing_a_long_prompt_takes_less_memory_than_its_keys_and_values(recipe
     keys, values = torch.randn(2, 1, 200_000, 2, 64, dtype=dtype).transpose(2, 3)  # As a model lays them out.
     peak = peak_bytes(lambda: fill(cache, keys, values))
     assert cache.nbytes <= peak < 0.7 * (keys.nbytes + values.nbytes)
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_a_long_window_is_seldom_copied_and_its_spare_rows_change_nothing(backend):
+    model, ids = tiny_model(num_hidden_layers=1), tokens(200)
+    apart, together = (
+        tq.TurboQuantCache(model, tq.Recipe("mse-1", "mse-1", window=128), backend) for _ in "ab"
+    )
+    logits, moves = [], 0
+    with torch.inference_mode():
+        feed(model, apart, ids[:, :151], [150, 1])
+    for token in ids[:, 151:196].split(1, dim=1):
+        before = apart.layers[0].history.keys.recent
+        logits.append(feed(model, apart, token, 1))
+        moves += apart.layers[0].history.keys.recent is not before
+    assert moves <= 6 and apart.nbytes == held_bytes(apart)
+    expected = feed(model, together, ids[:, :196], [150, 46])[:, 151:]
+    assert apart.bits_per_value == together.bits_per_value
+    torch.testing.assert_close(torch.cat(logits, dim=1), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(feed(model, cache, ids[:, 196:], [2, 2]) for cache in (apart, together)))

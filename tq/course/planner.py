@@ -103,6 +103,8 @@ class Planner:
         elif spare:
             kept += max(16, kept // 16)
         exact = storage.sinks + min(tokens, storage.window, layer.sliding_window or tokens)
+        if spare and storage.window >= 64:
+            exact += min(tokens, storage.window) // 16
         total = exact * numbers * self.dtype.itemsize + 8 * storage.sinks  # and the sinks' positions
         row, statistics = _method_bytes(storage, layer, self.dtype)
         return total + kept * row + statistics

@@ -35,7 +35,7 @@ class Sinks(NamedTuple):
 class Recent(NamedTuple):
     """Exact copies of the tokens from position `start` on, in the model's dtype."""
 
-    keys: Tensor  # (batch, heads, length - start, dim), contiguous
+    keys: Tensor  # (batch, heads, at least length - start, dim), contiguous
     values: Tensor
     start: int
     window: int
@@ -65,7 +65,7 @@ class Context(NamedTuple):
         )
         if not 0 <= start <= stop <= capacity:
             raise ValueError(f"rows {start} to {stop} lie outside codes of {capacity} rows")
-        if self.recent and self.recent.keys.shape[2] != self.length - self.recent.start:
+        if self.recent and self.recent.keys.shape[2] < self.length - self.recent.start:
             raise ValueError(
                 f"positions {self.recent.start} to {self.length} need one exact copy each, "
                 f"but there are {self.recent.keys.shape[2]}"

@@ -180,7 +180,10 @@ class PackedLayer(CacheLayerMixin):
                 store.origin if self.record_past and self.is_sliding else self._keep_from(history.length)
             )
             used = max(store.coded - max(store.origin, keep_from), 0)
-            spare += sum(buffer[:, :, used:].nbytes for buffer in store.codes)
+            copies = history.length - max(store.recent_start, min(history.length - store.window, store.coded))
+            spare += (
+                sum(buffer[:, :, used:].nbytes for buffer in store.codes) + store.recent[:, :, copies:].nbytes
+            )
         batch, heads, widths = self.signature[:3]
         return held, spare, batch * heads * (history.length - keep_from) * sum(widths)
 

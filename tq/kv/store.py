@@ -38,7 +38,7 @@ class Store:
     statistics: Statistics
     window: int
     sinks: Tensor  # (batch, heads, sinks, dim). The history knows their positions.
-    recent: Tensor  # (batch, heads, length - recent_start, dim)
+    recent: Tensor  # (batch, heads, at least length - recent_start, dim)
     recent_start: int
     origin: int
     coded: int
@@ -66,11 +66,7 @@ class Store:
         """Add tokens at `position`. Codes before `keep_from` may go. A `kernel` is tried before `encode`."""
         length = position + x.shape[2]
         if self.window or self.waits:
-            # The first new query needs the most copies: the rest of its window, and all that still wait.
-            start = max(self.recent_start, min(position + 1 - self.window, self.coded))
-            old = self.recent[:, :, start - self.recent_start :]
-            is_prompt = start == position < length - 1  # A prompt is not copied whole, since `trim` follows.
-            self.recent, self.recent_start = x if is_prompt else torch.cat((old, x), dim=2), start
+            self._append_exact(x, position)
         else:
             self.recent_start = length
         if (due := self.due(length)) <= self.coded:
@@ -81,6 +77,22 @@ class Store:
         if not (kernel and kernel(x, self)):
             self._encode(x, keep_from)
         self.coded = due
+
+    def _append_exact(self, x: Tensor, position: int) -> None:
+        """Add exact copies of x. Its first query needs the rest of its window, and all that still wait."""
+        row, count = position - self.recent_start, x.shape[2]
+        if row + count <= self.recent.shape[2]:
+            self.recent[:, :, row : row + count] = x
+            return
+        start = max(self.recent_start, min(position + 1 - self.window, self.coded))
+        old, self.recent_start = self.recent[:, :, start - self.recent_start : row], start
+        if count > 1 and start == position:  # A prompt is not copied whole, since `trim` follows.
+            self.recent = x
+        elif count > 1 or self.window < 64:
+            self.recent = torch.cat((old, x), dim=2)
+        else:  # A long window gets a sixteenth to spare, so that it is not copied at every step.
+            with torch.inference_mode(False):
+                self.recent = pad(torch.cat((old, x), dim=2), (0, 0, 0, old.shape[2] // 16))
 
     def _encode(self, x: Tensor, keep_from: int) -> None:
         """Write the codes of x, whose first token is at `coded`."""

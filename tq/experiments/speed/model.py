@@ -80,7 +80,7 @@ def random_llama(shape: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
 def _content_bytes(store: Store) -> int:
     """The codes in use, and the tokens that still wait for theirs."""
     coded = sum(part[:, :, : store.coded - store.origin].nbytes for part in store.codes)
-    return coded + store.recent[:, :, store.coded - store.recent_start :].nbytes
+    return coded + store.waits * store.recent[:, :, store.coded - store.recent_start :].nbytes
 
 
 class ModelBench:

@@ -44,6 +44,7 @@ def combine_kernel(
     query_stride: tl.int64,
     channel_stride: tl.int64,
     splits: tl.int32,
+    recent_capacity: tl.int32,
     ordered: tl.int32,
     centred: tl.int32,
     scaling: float,
@@ -105,7 +106,7 @@ def combine_kernel(
                 position = window_start + i
                 wanted = position < length
                 keys, values = recent_keys, recent_values
-                token = head * (length - recent_start) + (position - recent_start)
+                token = head * recent_capacity + (position - recent_start)
             keys += token[:, None] * KEYS.dim + key_channel[None, :]
             values += token[:, None] * VALUES.dim + channel[None, :]
             k = widen(tl.load(keys, wanted[:, None] & (key_channel[None, :] < KEYS.dim), 0.0))
@@ -148,6 +149,7 @@ def combine(
         *visibility,
         *query.stride(),
         partials.maxima.shape[1],
+        recent.keys.shape[2] if recent else 0,
         int(values.order is not None),
         int(values.mean is not None),
         float(scaling),
