@@ -8,7 +8,7 @@ SOURCES := _config.yml _toc.yml $(shell find book notebooks tq \( -name __pycach
 # Jupyter Book starts its kernels with the first `python` on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: book pdf labs scoreboard test test-site lint test-colab setup repository clean
+.PHONY: book pdf labs scoreboard test test-quick test-site lint test-colab setup repository clean
 # The targets share two cores, and chapter 7 takes timings.
 .NOTPARALLEL:
 
@@ -38,6 +38,12 @@ scoreboard: .venv/installed.stamp
 test: lint setup
 	$(BIN)/pytest --ignore tests/site
 	$(BIN)/pytest $(NBVAL) notebooks
+
+# For use while editing: the quantizers, the cache, the baselines and the CPU kernels, on tiny models.
+QUICK := $(addprefix tests/test_,$(addsuffix .py,codebook packing rotation quantizer qjl outliers trellis)) \
+	tests/kv tests/baselines/test_arithmetic.py tests/kernels/test_cpu.py
+test-quick: .venv/installed.stamp
+	$(BIN)/pytest -q -m "not slow and not cuda" $(QUICK)
 
 lint: .venv/installed.stamp
 	$(BIN)/ruff check .
