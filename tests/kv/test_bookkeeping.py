@@ -1,6 +1,7 @@
 """With a lossless stand-in quantizer the cache must be the plain cache, so any difference is a fault."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -70,6 +71,18 @@ def test_a_second_turn_a_copy_and_a_reset(kind):
     assert (packed.get_seq_length(), packed.nbytes) == (0, 0)
     other = tokens(5, batch=2, seed=2)
     assert torch.equal(generate(model, packed, other, 4), generate(model, None, other, 4))
+
+
+@pytest.mark.parametrize("window", [0, 64])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_a_copy_made_under_inference_mode_goes_on_outside_it(duplicate, window):
+    model, ids = tiny_model(), tokens(76)
+    cache = lossless_cache(model, window=window)
+    with torch.inference_mode():
+        feed(model, cache, ids[:, :72], [70, 1, 1])
+        twin = duplicate(cache)
+    assert twin.nbytes == cache.nbytes
+    assert torch.equal(feed(model, twin, ids[:, 72:], 1), feed(model, cache, ids[:, 72:], 1))
 
 
 def test_a_sliding_layer_stays_right_and_small_over_many_moves():

@@ -1,5 +1,6 @@
 """What a reader's own method is given, and what happens when it breaks the protocol."""
 
+import copy
 import warnings
 from functools import partial
 
@@ -9,7 +10,7 @@ from transformers import DynamicCache
 
 import tq
 from tests.kv.helpers import feed, fill
-from tests.kv.readers import ByChannel, Int4, WholeLayer
+from tests.kv.readers import ByChannel, Int4, WholeLayer, lossless
 from tests.tiny import tiny_model, tokens
 from tq.baselines import snapkv
 from tq.baselines.exact import Exact
@@ -235,6 +236,36 @@ def test_eviction_refuses_what_it_cannot_do():
         feed(model, tq.TurboQuantCache(model, snapkv.recipe(), "torch"), tokens(200, batch=2), 200, mask)
     with pytest.raises(NotImplementedError, match="only sliding-window layers"):
         tq.TurboQuantCache(tiny_model("mistral"), snapkv.recipe())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_tokens_that_wait_for_their_group_are_read_in_any_dtype(dtype):
+    model, ids, sizes = tiny_model(dtype=dtype), tokens(12), [5, 1, 1, 5]
+    ours = feed(model, cache_of(model, lossless(group=4, residual=2)), ids, sizes)
+    tolerance = 1e-4 if dtype is torch.float64 else 0.15
+    torch.testing.assert_close(ours, feed(model, None, ids, 12), atol=tolerance, rtol=0)
+
+
+def test_statistics_keep_no_graph():
+    class Learned(ByChannel):
+        gain = torch.ones((), requires_grad=True)
+
+        def fit(self, x):
+            return {"step": self.gain * super().fit(x)["step"]}
+
+    model = tiny_model()
+    cache = cache_of(model, Learned)
+    with torch.enable_grad():
+        feed(model, cache, tokens(6), 6)
+    assert not copy.deepcopy(cache).layers[0].history.keys.statistics["step"].requires_grad
+
+
+def test_a_recipe_says_how_it_makes_a_method():
+    with pytest.raises(ValueError, match="give a class or function"):
+        tq.Recipe(keys=Int4(16, 0))
+    model = tiny_model()
+    with pytest.raises(TypeError, match=r"TurboQuantMSE.* with \(dim, seed\).*'bits'"):
+        feed(model, cache_of(model, tq.TurboQuantMSE), tokens(3), 3)
 
 
 def test_tokens_given_by_hand_are_stored_before_anything_is_counted():

@@ -18,7 +18,7 @@ def fit_prompt(method: Method, x: Tensor, real: Tensor | None, query: Tensor | N
     if not hasattr(method, "fit"):
         return {}
     positions, found = torch.arange(x.shape[2], device=x.device), []
-    with full_precision(x.device):
+    with torch.no_grad(), full_precision(x.device):  # A statistic's graph would keep the prompt alive.
         for rows, own in [(slice(None), slice(None))] if real is None else _own_tokens(real):
             queries = None if query is None else query[rows, :, own]
             found.append(fit(method, x[rows, :, own], positions[own], queries))

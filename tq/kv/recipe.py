@@ -77,7 +77,10 @@ class Recipe:
     def __post_init__(self) -> None:
         for name, choice in (("keys", self.keys), ("values", self.values)):
             if not callable(choice) and not (isinstance(choice, str) and choice in QUANTIZERS):
-                raise ValueError(f"unknown quantizer {choice!r} for {name}: the names are {NAMES}")
+                raise ValueError(
+                    f"unknown quantizer {choice!r} for {name}: give a class or function that makes a method "
+                    f"from (dim, seed), or a name. The names are {NAMES}"
+                )
         for choice, scale in ((self.keys, self.key_scale), (self.values, self.value_scale)):
             if scale is not None:
                 check_scale(scale)
@@ -143,7 +146,10 @@ def make_methods(
 
 
 def _make(maker: Maker, dim: int, seed: int, scale: str | None, **facts: Any) -> Method:
-    arguments = maker_arguments(maker, dim, seed, **facts)
+    try:
+        arguments = maker_arguments(maker, dim, seed, **facts)
+    except TypeError as error:
+        raise TypeError(f"a recipe calls {maker!r} with (dim, seed), which fails: {error}") from None
     method = maker(*arguments.args, **arguments.kwargs)
     if not (hasattr(method, "encode") and hasattr(method, "decode")) or getattr(method, "dim", dim) != dim:
         raise ValueError(f"a recipe needs an object of width {dim} with encode and decode, not {method!r}")

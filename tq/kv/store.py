@@ -57,6 +57,13 @@ class Store:
         twin.__dict__ = self.__dict__.copy()
         return twin
 
+    @torch.inference_mode(False)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Make the buffers writable in any mode, even if `deepcopy` or `pickle` ran under inference mode."""
+        vars(self).update(state, for_kernels=None)
+        self.recent, *codes = (x.clone() if x.is_inference() else x for x in (self.recent, *self.codes))
+        self.codes = tuple(codes)
+
     def due(self, length: Any) -> Any:
         """The position up to which tokens are coded once `length` have arrived. It may be a tensor."""
         ready = length - self.residual
@@ -159,12 +166,16 @@ class Store:
             x = decode(self.method, rows, positions, self.statistics, (batch, heads, last - first, dim))
         return x[:, :, start - first : stop - first]
 
+    def _exact(self, start: int, stop: int) -> Tensor:
+        """The exact copies of the vectors at these positions."""
+        return self.recent[:, :, start - self.recent_start : stop - self.recent_start]
+
     def read(self, start: int, stop: int, now: Tensor, sink_positions: Tensor) -> Block:
         """The tokens from `start` to `stop`, for queries at the positions `now`, (queries, 1)."""
         coded = min(max(self.coded, start), stop)
         x = self.decoded(start, coded) if coded > start else self.sinks[:, :, :0].float()
         if coded < stop:
-            x = torch.cat((x, self.recent[:, :, coded - self.recent_start : stop - self.recent_start]), dim=2)
+            x = torch.cat((x, self._exact(coded, stop).float()), dim=2)
         if self.sinks.shape[2]:
             # Sinks that lie outside this block are written to an extra row, which is then dropped.
             inside = (sink_positions >= start) & (sink_positions < stop)
