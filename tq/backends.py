@@ -29,6 +29,7 @@ class Backend:
             if not find_spec(requested):
                 raise ImportError(f"the {requested} backend needs the {requested} package, which is missing")
         self.requested, self.warned = requested, False
+        # This is the backend that a cache reports until its first tokens show whether the kernels serve it.
         self.expected = compiler if requested != "torch" and compiler and find_spec(compiler) else "torch"
 
     def find(self, name: str, *arguments: Any) -> Any:

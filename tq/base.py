@@ -23,7 +23,7 @@ class Quantizer:
     def __init__(self, layout: Layout, **settings: Any) -> None:
         self.layout, self._settings = layout, settings
         self._copies: dict[torch.device, Self] = {}
-        vars(self).update(settings)
+        vars(self).update(settings)  # Each setting, such as `bits`, becomes an attribute.
         self._fixed = frozenset(vars(self)) | {"encode", "decode", "quantize", "dequantize"}
 
     @property
@@ -55,8 +55,9 @@ class Quantizer:
 
     def dequantize(self, *code: Any, **_: Any) -> Tensor:
         """What `quantize` returned -> (..., dim) float32."""
-        x = code[1].new_zeros(*code[1].shape[:-1], self.dim, dtype=torch.float32)
-        for stage, indices, scale in zip(self.layout.stages, code[::2], code[1::2], strict=True):
+        all_indices, scales = code[::2], code[1::2]
+        x = scales[0].new_zeros(*scales[0].shape[:-1], self.dim, dtype=torch.float32)
+        for stage, indices, scale in zip(self.layout.stages, all_indices, scales, strict=True):
             x[..., stage.channels] += scale * stage.look_up(indices) @ stage.matrix
         return x
 
@@ -64,27 +65,28 @@ class Quantizer:
         """(..., dim) float -> (..., bytes_per_vector) uint8."""
         self.check_vectors(x, "x")
         codes = self.encode_unchecked(x)
-        if not x.is_meta and not self.layout.split(codes)[1].isfinite().all():
+        _, scales = self.layout.split(codes)
+        if not x.is_meta and not scales.isfinite().all():
             raise ValueError("x holds a vector too long to store: its scale is beyond 3.4e38")
         return codes
 
     def encode_unchecked(self, x: Tensor) -> Tensor:
         """`encode` without its checks, which would wait for a GPU. NaN in x decodes to NaN."""
-        vectors, here = x.detach().reshape(-1, self.dim), self.to(x.device)
+        vectors, on_device = x.detach().reshape(-1, self.dim), self.to(x.device)
         rows = vectors.new_empty(len(vectors), self.bytes_per_vector, dtype=torch.uint8)
         with full_precision(x.device):
             for block in blocks(0, len(rows), self.dim, x.device):
-                rows[block] = self.layout.pack(here.quantize(vectors[block].float()))
+                rows[block] = self.layout.pack(on_device.quantize(vectors[block].float()))
         return rows.view(*x.shape[:-1], self.bytes_per_vector)
 
     def decode(self, codes: Tensor) -> Tensor:
         """(..., bytes_per_vector) uint8 -> (..., dim) float32."""
         self.check_codes(codes, self.bytes_per_vector)
-        rows, here = codes.reshape(-1, self.bytes_per_vector), self.to(codes.device)
+        rows, on_device = codes.reshape(-1, self.bytes_per_vector), self.to(codes.device)
         x = rows.new_empty(len(rows), self.dim, dtype=torch.float32)
         with full_precision(codes.device):
             for block in blocks(0, len(rows), self.dim, codes.device):
-                x[block] = here.dequantize(*self.layout.unpack(rows[block]))
+                x[block] = on_device.dequantize(*self.layout.unpack(rows[block]))
         return x.view(*codes.shape[:-1], self.dim)
 
     def inner_product(self, y: Tensor, codes: Tensor) -> Tensor:
@@ -99,11 +101,10 @@ class Quantizer:
         return products
 
     def rotate(self, y: Tensor) -> Tensor:
-        """Queries (m, dim) -> y @ matrix.T for each stage, side by side, to meet `Layout.scaled_levels`."""
+        """Queries (m, dim) -> y @ matrix.T for each stage, side by side like `Layout.scaled_levels`."""
+        stages = self.to(y.device).layout.stages
         with full_precision(y.device):
-            return torch.cat(
-                [y[:, s.channels].float() @ s.matrix.T for s in self.to(y.device).layout.stages], 1
-            )
+            return torch.cat([y[:, stage.channels].float() @ stage.matrix.T for stage in stages], dim=1)
 
     def scorer(self, y: Tensor) -> Callable[[Tensor], Tensor]:
         """Queries (m, dim) -> a function from n codes to the (m, n) inner products with them."""
@@ -112,7 +113,8 @@ class Quantizer:
 
         def score(codes: Tensor) -> Tensor:
             with full_precision(y.device):
-                return y @ (self.decode(codes).float() if own_decode else layout.scaled_levels(codes)).T
+                vectors = self.decode(codes).float() if own_decode else layout.scaled_levels(codes)
+                return y @ vectors.T
 
         return score
 
@@ -121,8 +123,8 @@ class Quantizer:
 
         Shortcuts that read the layout in place of calling the methods must ask this first.
         """
-        builtin = [kind for kind in type(self).__mro__ if _is_ours(kind)]
-        names = names or tuple(name for kind in builtin for name in vars(kind) if not name.startswith("_"))
+        our_classes = [cls for cls in type(self).__mro__ if _is_ours(cls)]
+        names = names or tuple(name for cls in our_classes for name in vars(cls) if not name.startswith("_"))
         methods = [getattr(type(self), name) for name in names]
         return any(callable(method) and not _is_ours(method) for method in methods)
 
@@ -140,7 +142,7 @@ class Quantizer:
         return self._changed(lambda table: table, scale=scale)
 
     def _changed(self, move: Callable[[Tensor], Tensor], **rule: Any) -> Self:
-        """A copy in which `move` is applied to every table, and a `scale` replaces the one that it had."""
+        """A copy with `move` applied to every table. `rule` is empty, or gives the copy a new `scale`."""
 
         def change(value: Any) -> Any:
             if isinstance(value, Stage):

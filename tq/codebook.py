@@ -17,7 +17,7 @@ class Codebook:
 
     centroids: Array
     probabilities: Array
-    distortion: float  # D_mse: the expected squared error of a whole unit vector
+    distortion: float  # This is D_mse, the expected squared error of a whole unit vector.
 
     @property
     def edges(self) -> Array:
@@ -29,7 +29,8 @@ def density(x: ArrayLike, dim: int) -> Array:
     """Lemma 1: the density at x of one coordinate of a uniform point on the unit sphere in R^dim."""
     x = np.asarray(x, dtype=np.float64)
     outside = np.abs(x) >= 1
-    height = np.exp(special.xlog1py((dim - 3) / 2, -(np.where(outside, 0, x) ** 2)))
+    squares = np.where(outside, 0, x) ** 2
+    height = np.exp(special.xlog1py((dim - 3) / 2, -squares))  # This is (1 - x²)^((dim - 3) / 2).
     return np.where(outside, 0.0, height / special.beta(0.5, (dim - 1) / 2))
 
 
@@ -40,6 +41,7 @@ def _midpoints(levels: Array) -> Array:
 def _cells(levels: Array, dim: int) -> tuple[Array, Array]:
     """The mass and the mean of each positive level's cell. Both integrals have closed forms."""
     edges = np.concatenate(([0.0], _midpoints(levels), [1.0]))
+    # The square of a coordinate has the law Beta(1/2, (dim - 1) / 2), and betaincc is its upper tail.
     mass = -np.diff(special.betaincc(0.5, (dim - 1) / 2, edges**2)) / 2
     moment = -np.diff(density(edges, dim) * (1 - edges**2)) / (dim - 1)
     return mass, moment / mass
@@ -53,10 +55,11 @@ def _newton_step(levels: Array, dim: int) -> Array:
     """
     mass, means = _cells(levels, dim)
     edges = _midpoints(levels)
-    pull = density(edges, dim) / 2
-    by_upper = pull * (edges - means[:-1]) / mass[:-1]
-    by_lower = pull * (means[1:] - edges) / mass[1:]
-    bands = np.zeros((3, len(levels)))
+    # These are the derivatives of a cell's mean, through its upper edge and through its lower edge, in either
+    # of the two levels beside that edge. An edge is a midpoint, so it moves half as far as the level.
+    by_upper = density(edges, dim) / 2 * (edges - means[:-1]) / mass[:-1]
+    by_lower = density(edges, dim) / 2 * (means[1:] - edges) / mass[1:]
+    bands = np.zeros((3, len(levels)))  # Its rows are the three diagonals of the Jacobian of levels - means.
     bands[0, 1:], bands[2, :-1] = -by_upper, -by_lower
     bands[1] = 1 - np.append(by_upper, 0) - np.append(0, by_lower)
     return linalg.solve_banded((1, 1), bands, means - levels)
@@ -80,7 +83,7 @@ def check_size(dim: int, bits: int) -> None:
 def lloyd_max(dim: int, bits: int) -> Codebook:
     """The codebook of least squared error for `density(x, dim)`."""
     check_size(dim, bits)
-    levels = companded_levels(dim, 2**bits)[2 ** (bits - 1) :]  # the density is even: solve for one half
+    levels = companded_levels(dim, 2**bits)[2 ** (bits - 1) :]  # The density is even, so one half will do.
     for _ in range(50):
         step = _newton_step(levels, dim)
         levels = levels + step
@@ -90,5 +93,6 @@ def lloyd_max(dim: int, bits: int) -> Codebook:
         raise ArithmeticError(f"Lloyd-Max did not converge for dim={dim}, bits={bits}")
     mass, _ = _cells(levels, dim)
     centroids, probabilities = np.append(-levels[::-1], levels), np.append(mass[::-1], mass)
-    centroids.flags.writeable = probabilities.flags.writeable = False  # every caller shares them
+    centroids.flags.writeable = probabilities.flags.writeable = False  # Every caller shares them.
+    # Each level is its cell's mean, so the error is the vector's energy, 1, less that of its levels.
     return Codebook(centroids, probabilities, float(1 - dim * probabilities @ centroids**2))

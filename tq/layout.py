@@ -34,11 +34,10 @@ class Stage:
 
     def __post_init__(self) -> None:
         check_scale(self.scale)
-        matrix, levels, sizes = self.matrix, self.levels, [(4 if self.taps else 2) << n for n in range(8)]
-        if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1] or self.start < 0:
-            raise ValueError(
-                f"a stage needs a square matrix and start >= 0, not {matrix.shape}, {self.start}"
-            )
+        matrix, levels, start = self.matrix, self.levels, self.start
+        if matrix.ndim != 2 or not 0 < len(matrix) == matrix.shape[1] or start < 0:
+            raise ValueError(f"a stage needs a square matrix and start >= 0, not {matrix.shape}, {start}")
+        sizes = [2 ** (bits + 1) if self.taps else 2**bits for bits in range(1, 9)]
         if levels.ndim != 1 or len(levels) not in sizes:
             raise ValueError(f"a stage's number of levels must be one of {sizes}, not {tuple(levels.shape)}")
         if matrix.dtype != torch.float32 or levels.dtype != torch.float32:
@@ -48,6 +47,7 @@ class Stage:
 
     @cached_property
     def count(self) -> int:
+        """The number of channels, and so of indices a vector."""
         return len(self.matrix)
 
     @cached_property
@@ -100,11 +100,13 @@ class Layout:
     def pack(self, code: Sequence[Tensor]) -> Tensor:
         """Each stage's indices and scale, in turn -> rows (..., bytes_per_vector) uint8."""
         packed = [pack(indices, stage.bits) for stage, indices in zip(self.stages, code[::2], strict=True)]
-        return self.join(torch.cat(packed, dim=-1), torch.cat(list(code[1::2]), dim=-1).to(self.scale_dtype))
+        scales = torch.cat(list(code[1::2]), dim=-1).to(self.scale_dtype)
+        return self.join(torch.cat(packed, dim=-1), scales)
 
     def unpack(self, rows: Tensor) -> list[Tensor]:
         """The inverse of `pack`."""
-        (packed, scales), code = self.split(rows), []
+        packed, scales = self.split(rows)
+        code = []
         for i, stage in enumerate(self.stages):
             indices = unpack(packed[..., self.offsets[i] : self.offsets[i + 1]], stage.bits, stage.count)
             code += [indices, scales[..., i : i + 1].float()]

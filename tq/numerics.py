@@ -1,5 +1,6 @@
 """Keeping arithmetic in float32, finite, and within a few megabytes of temporaries."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,7 +16,7 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 
 def check_finite(x: Tensor, name: str) -> None:
     """Refuse NaN and infinity. On a GPU this waits for the device."""
-    # A finite sum settles it in one pass, with no temporary of x's size. Any other may be a mere overflow.
+    # A finite sum proves that x is finite, with no temporary of x's size. But a sum can also overflow.
     if x.is_meta or x.detach().sum().isfinite():
         return
     if not (x.detach().amin().isfinite() and x.detach().amax().isfinite()):
@@ -29,5 +30,5 @@ def blocks(start: int, stop: int, size: int, device: torch.device, multiple: int
     last is a `multiple` of items long.
     """
     numbers = 2**19 if device.type == "cpu" else 2**23
-    step = -(-max(numbers // size, 128) // multiple) * multiple
+    step = math.ceil(max(numbers // size, 128) / multiple) * multiple
     return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]

@@ -20,8 +20,10 @@ def pack(indices: Tensor, bits: int) -> Tensor:
     count = indices.shape[-1]
     size, groups = packed_size(count, bits), (count + 7) // 8
     eights = pad(indices.long() & (2**bits - 1), (0, 8 * groups - count)).unflatten(-1, (groups, 8))
-    words = (eights << bits * torch.arange(8, device=indices.device)).sum(-1, keepdim=True)
-    return words.view(torch.uint8)[..., :bits].flatten(-2)[..., :size].contiguous()
+    shifts = bits * torch.arange(8, device=indices.device)
+    words = (eights << shifts).sum(-1, keepdim=True)
+    used_bytes = words.view(torch.uint8)[..., :bits]
+    return used_bytes.flatten(-2)[..., :size].contiguous()
 
 
 def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
@@ -34,5 +36,6 @@ def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
         )
     words = packed.new_zeros(*packed.shape[:-1], groups, 8)
     words[..., :bits] = pad(packed, (0, bits * groups - size)).unflatten(-1, (groups, bits))
-    eights = words.view(torch.int64) >> bits * torch.arange(8, device=packed.device)
-    return (eights & (2**bits - 1)).flatten(-2)[..., :count]
+    shifts = bits * torch.arange(8, device=packed.device)
+    eights = (words.view(torch.int64) >> shifts) & (2**bits - 1)
+    return eights.flatten(-2)[..., :count]

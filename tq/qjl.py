@@ -1,4 +1,4 @@
-"""The one-bit QJL sketch, and the paper's Algorithm 2, which spends its last bit on one."""
+"""The paper's Algorithm 2, which spends its last bit on a Quantized Johnson-Lindenstrauss (QJL) sketch."""
 
 import math
 from typing import NoReturn
@@ -26,11 +26,12 @@ class TurboQuantProd(Quantizer):
         sketch: `"gaussian"` (as the paper defines it) or `"orthogonal"` (as unbiased, with less variance).
     """
 
-    @torch.inference_mode(False)
+    @torch.inference_mode(False)  # The tables outlive this call, and autograd may need them later.
     def __init__(self, dim: int, bits: int, seed: int = 0, sketch: str = "gaussian") -> None:
         check_size(dim, bits)
         # The sketch S must be independent of the rotation, so it comes from another stream of the seed.
-        # The level is 1 / (dim E|<s, u>|) for a row s of S and a unit vector u, which removes the bias.
+        # A sign decodes to ±level. For a row s of S and a unit vector u, a level of 1 / (dim E|⟨s, u⟩|)
+        # makes the estimate unbiased.
         if sketch == "gaussian":
             self.matrix, level = gaussian(dim, seed, stream=1), math.sqrt(math.pi / 2) / dim
         elif sketch == "orthogonal":
@@ -39,16 +40,16 @@ class TurboQuantProd(Quantizer):
             raise ValueError(f"sketch must be 'gaussian' or 'orthogonal', not {sketch!r}")
         self.levels = self.matrix.new_tensor([-level, level])
         self.mse = TurboQuantMSE(dim, bits - 1, seed) if bits > 1 else None
-        stages = (*(self.mse.layout.stages if self.mse else ()), Stage(self.matrix, self.levels))
-        super().__init__(Layout(stages), bits=bits, seed=seed, sketch=sketch)
+        mse_stages, qjl_stage = self.mse.layout.stages if self.mse else (), Stage(self.matrix, self.levels)
+        super().__init__(Layout((*mse_stages, qjl_stage)), bits=bits, seed=seed, sketch=sketch)
 
     def qjl(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Definition 1: (..., dim) -> the signs of S x as 0 or 1, and ‖x‖."""
+        """The paper's Definition 1: (..., dim) -> the signs of S x as 0 or 1, and ‖x‖."""
         unit, norm = normalise(x)
         return (unit @ self.matrix.T > 0).long(), norm
 
     def inverse_qjl(self, signs: Tensor, norm: Tensor) -> Tensor:
-        """‖x‖ √(π/2) / dim Sᵀ sign(S x), whose mean over all Gaussian sketches is x."""
+        """‖x‖ (√(π/2) / dim) Sᵀ sign(S x) for a Gaussian S. Its mean over all sketches is x."""
         return norm * self.levels[signs] @ self.matrix
 
     def quantize(self, x: Tensor) -> tuple[Tensor, ...]:

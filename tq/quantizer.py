@@ -1,4 +1,7 @@
-"""The paper's Algorithm 1: rotate a vector, and round each coordinate to a fixed codebook."""
+"""The paper's Algorithm 1: rotate a vector, and round each coordinate to a fixed codebook.
+
+`quantize` and `dequantize` are the algorithm. The base class packs their result into bytes, as `encode`.
+"""
 
 import torch
 from torch import Tensor
@@ -33,9 +36,11 @@ class TurboQuantMSE(Quantizer):
         check_size(dim, bits)
         if rotation not in ("haar", "hadamard"):
             raise ValueError(f"rotation must be 'haar' or 'hadamard', not {rotation!r}")
+        # The paper calls the matrix Π, and the levels the centroids c_1, ..., c_{2^b}.
         self.matrix = haar(dim, seed) if rotation == "haar" else hadamard(dim, seed)
         self.levels = torch.from_numpy(lloyd_max(dim, bits).centroids.astype("float32"))
         self.boundaries = (self.levels[1:] + self.levels[:-1]) / 2
+        # The layout describes the same tables to the code that packs bytes, and to the kernels.
         layout = Layout((Stage(self.matrix, self.levels, scale),), self.scale_dtype)
         super().__init__(layout, bits=bits, seed=seed, rotation=rotation, scale=scale)
 

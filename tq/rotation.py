@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_DIM = 8192  # the matrix is dense: 256 MiB at this size
+MAX_DIM = 8192  # The matrix is dense, and takes 256 MiB at this size.
 
 
 def _generator(dim: int, seed: int, stream: int) -> np.random.RandomState:
@@ -48,15 +48,15 @@ def fwht(x: Tensor) -> Tensor:
 def hadamard(dim: int, seed: int = 0, rounds: int = 3) -> Tensor:
     """Rounds of random signs, each followed by a Walsh-Hadamard transform, multiplied into one matrix.
 
-    One round sends a one-hot vector to a flat one, which the codebook does not expect; three do not.
+    One round sends a one-hot vector to a flat one, which the codebook does not expect. Three do not.
     Where dim is no power of two, a round shuffles the coordinates, then transforms the first and the
     last 2^k of them in turn. The two blocks overlap, so nothing is padded and no bit is wasted.
     """
     generator = _generator(dim, seed, stream=0)
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds!r}")
-    block = 1 << (int(dim).bit_length() - 1)
-    images = torch.from_numpy(np.eye(dim))  # row i is where the i-th basis vector goes
+    block = 1 << (int(dim).bit_length() - 1)  # This is the largest power of two that fits.
+    images = torch.from_numpy(np.eye(dim))  # Row i is where the i-th basis vector goes.
     for _ in range(rounds):
         if block < dim:
             images = images[:, torch.from_numpy(generator.permutation(dim))]

@@ -25,9 +25,9 @@ def stored_scale(rule: str, norm: Tensor, y: Tensor, c: Tensor) -> Tensor:
     """The scale of a vector of length `norm`, whose rotated direction y was rounded to the levels c."""
     if rule == "norm":
         return norm
-    overlap, energy = (y * c).sum(-1, keepdim=True), (c * c).sum(-1, keepdim=True)
+    dot, energy = (y * c).sum(-1, keepdim=True), (c * c).sum(-1, keepdim=True)
     if rule == "unbiased":
-        return norm / overlap.clamp_min(TINY)
+        return norm / dot.clamp_min(TINY)
     if rule == "least-squares":
-        return norm * (overlap / energy)
-    return norm * energy.rsqrt()
+        return norm * (dot / energy)
+    return norm * energy.rsqrt()  # The rule is "length".

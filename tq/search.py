@@ -10,9 +10,9 @@ from tq.backends import Backend
 from tq.base import Quantizer
 from tq.numerics import check_finite
 
-QUERY_BLOCK = 1024  # queries that share one unpacking of the codes
-BLOCK_VALUES = 2**20  # the most scores, and the most unpacked levels, of one block
-FEW_QUERIES = 64  # up to here a fused kernel beats unpacking for a matrix product
+QUERY_BLOCK = 1024  # So many queries share one unpacking of the codes.
+BLOCK_VALUES = 2**20  # A block has at most so many scores, and so many unpacked levels.
+FEW_QUERIES = 64  # Up to here, a fused kernel beats unpacking the codes for a matrix product.
 
 
 def top_k(

@@ -23,7 +23,7 @@ TAPS = {
     128: (0o126, 0o235),
     256: (0o362, 0o515),
 }
-TRAINING_DIM = 128  # above this a coordinate is so nearly Gaussian that only its variance changes
+TRAINING_DIM = 128  # Above this, a coordinate is so nearly Gaussian that only its variance changes.
 
 
 @lru_cache(maxsize=64)
@@ -34,8 +34,9 @@ def trained_levels(dim: int, bits: int, states: int) -> Tensor:
     """
     if dim > TRAINING_DIM:
         return trained_levels(TRAINING_DIM, bits, states) * (TRAINING_DIM / dim) ** 0.5
-    samples = gaussian(512, stream=2).double().flatten()
-    samples = torch.nn.functional.normalize(samples[: len(samples) // dim * dim].view(-1, dim), dim=1).float()
+    noise = gaussian(512, stream=2).double().flatten()
+    vectors = noise[: len(noise) // dim * dim].view(-1, dim)
+    samples = torch.nn.functional.normalize(vectors, dim=1).float()
     # A path can reach only half the levels at each step, and does best with them drawn in a little.
     levels = companded_levels(dim, 2 ** (bits + 1)) * (1 - 0.35 / bits**0.5)
     for _ in range(16):
@@ -65,7 +66,7 @@ class TrellisQuantizer(Quantizer):
             take up to 32, at up to 4 bits; beyond that it runs in torch, many times slower.
     """
 
-    @torch.inference_mode(False)
+    @torch.inference_mode(False)  # The tables outlive this call, and autograd may need them later.
     def __init__(self, dim: int, bits: int, seed: int = 0, scale: str = "norm", states: int = 32) -> None:
         check_size(dim, bits)
         if states not in TAPS:

@@ -5,8 +5,9 @@ the rest, m, picks a level within a subset. The subset follows from the last few
 
     level = levels[4 m + 2 parity(taps[1] & h) + parity(taps[0] & h)]
 
-where bit i of h is the branch bit of the coordinate i places back, and 0 before the first. So although
-encoding is a search along the vector, all coordinates decode at once.
+where bit i of h is the branch bit of the coordinate i places back, and 0 before the first. The taps
+are two bit masks that define the trellis. So although encoding is a search along the vector, all coordinates
+decode at once.
 """
 
 import torch
@@ -22,25 +23,27 @@ def subset(history: int, taps: Taps) -> int:
 
 
 def state_count(taps: Taps) -> int:
-    """A state is the branch bits that the taps can still reach."""
+    """The number of states. A state is the earlier branch bits that the taps can still reach."""
     return 1 << (max(taps).bit_length() - 1)
 
 
 def level_numbers(indices: Tensor, taps: Taps) -> Tensor:
     """(..., count) stored indices -> each coordinate's place among the levels."""
-    reach, count = max(taps).bit_length() - 1, indices.shape[-1]
-    branches = pad(indices & 1, (reach, 0))
-    numbers = (indices >> 1) << 2
-    for back in range(reach + 1):
+    memory, count = max(taps).bit_length() - 1, indices.shape[-1]
+    branches = pad(indices & 1, (memory, 0))
+    numbers = 4 * (indices >> 1)
+    # Parity is linear, so each branch bit that is set flips its own part of the subset.
+    for back in range(memory + 1):
         if flips := subset(1 << back, taps):
-            numbers ^= flips * branches[..., reach - back : reach - back + count]
+            numbers ^= flips * branches[..., memory - back : memory - back + count]
     return numbers
 
 
 def search(y: Tensor, levels: Tensor, taps: Taps) -> Tensor:
     """Viterbi's algorithm: (..., count) -> the stored indices whose levels are nearest to each vector."""
     shape, count, states = y.shape, y.shape[-1], state_count(taps)
-    y, subsets = y.reshape(-1, count).T.contiguous(), levels.view(-1, 4).T.contiguous()
+    y = y.reshape(-1, count).T.contiguous()  # (count, vectors)
+    subsets = levels.view(-1, 4).T.contiguous()  # (4, levels in a subset)
     # Whichever subset a path offers a coordinate, it takes the nearest level of that subset.
     nearest = torch.stack([torch.bucketize(y, (s[1:] + s[:-1]) / 2) for s in subsets], dim=1)
     errors = (subsets.expand(count, -1, -1).gather(2, nearest) - y[:, None]).square()  # (count, 4, vectors)
@@ -61,6 +64,7 @@ def search(y: Tensor, levels: Tensor, taps: Taps) -> Tensor:
     state, indices = cost.argmin(0, keepdim=True), torch.empty_like(nearest[:, 0])
     for j in reversed(range(count)):
         branch = state + states * high_won[j].gather(0, state)
-        indices[j] = (2 * nearest[j].gather(0, labels[branch]) + (branch & 1))[0]
+        within_subset = nearest[j].gather(0, labels[branch])
+        indices[j] = (2 * within_subset + (branch & 1))[0]
         state = branch >> 1
     return indices.T.reshape(shape)
