@@ -5,5 +5,6 @@
 3. `interface`: the model hands the step to the attention function, with the query.
 4. `scoring` and `attention`: the query reads the history, a block of tokens at a time.
 
-`recipe` says which methods to use. `centring` and `outliers` are methods that wrap another.
+`recipe` says which methods to use, and `centring` and `outliers` are methods that wrap another. `eviction`
+drops tokens from the prompt, `rope` undoes the position encoding, and `models` prepares a model for step 3.
 """

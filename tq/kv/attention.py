@@ -14,7 +14,7 @@ from tq.kv.store import Block
 from tq.numerics import blocks, full_precision
 from tq.scales import TINY
 
-QUERY_BLOCK = 512  # Each block of queries decodes the tokens anew, which is little beside its own work.
+QUERY_BLOCK = 512  # Each block of queries decodes the tokens anew, which costs little beside its products.
 Reader = Callable[[int, int, Tensor], tuple[Block, Block]]  # As `History.read`.
 
 
@@ -40,35 +40,38 @@ def attend(query: Tensor, read: Reader, first: int, length: int, scoring: Scorin
 def _attend(query: Tensor, rows: slice, read: Reader, first: int, length: int, scoring: Scoring) -> Tensor:
     """The online softmax: for each query, keep the largest score so far and two sums relative to it."""
     batch, query_heads, count, dim = query.shape
-    now = torch.arange(rows.start, rows.stop, device=query.device)[:, None] + (length - count)
+    query_positions = torch.arange(rows.start, rows.stop, device=query.device)[:, None] + (length - count)
     q = query[:, :, rows].float().contiguous()
     largest = q.new_full((*q.shape[:3], 1), torch.finfo(torch.float32).min)
     weight_sum, value_sum = torch.zeros_like(largest), torch.zeros_like(largest)
     if scoring.sink_logits is not None:  # It is as if we had already met a token whose value is zero.
-        largest, weight_sum = scoring.sink_logits.float().view(-1, 1, 1).expand_as(largest), weight_sum + 1
+        largest = scoring.sink_logits.float().view(-1, 1, 1).expand_as(largest)
+        weight_sum = weight_sum + 1
 
-    for tokens in blocks(first, length, batch * query_heads * max(len(now), dim // 4), query.device):
-        here = scoring.block(rows, tokens, now, length)
-        assert here.mask is not None
-        if tokens.start > first and q.is_cpu and not here.mask.any():  # On a GPU, asking would cost more.
+    # A token takes a score for each query. With few queries, its decoded vectors take more room than that.
+    numbers_per_token = batch * query_heads * max(len(query_positions), dim // 4)
+    for tokens in blocks(first, length, numbers_per_token, query.device):
+        block = scoring.block(rows, tokens, query_positions, length)
+        assert block.mask is not None
+        # Skip a block that no query sees, except on a GPU, where waiting for the answer would cost more.
+        if tokens.start > first and q.is_cpu and not block.mask.any():
             continue
-        keys, values = read(tokens.start, tokens.stop, now)
+        keys, values = read(tokens.start, tokens.stop, query_positions)
 
         products = grouped_matmul(q, keys.vectors.mT)
-        if keys.errors is not None and keys.is_exact is not None:
+        if keys.errors is not None and keys.is_exact is not None:  # Correct the window's keys to exact ones.
             products[..., -keys.errors.shape[2] :] += keys.is_exact * grouped_matmul(q, keys.errors.mT)
-        scores = here.scores(products)
+        scores = block.scores(products)
 
         before, largest = largest, torch.maximum(largest, scores.amax(-1, keepdim=True))
         # exp is slow where it underflows, so stop short of that, and mask the weights again.
-        weights = (scores - largest).clamp_min(-60).exp() * here.mask
+        weights = (scores - largest).clamp_min(-60).exp() * block.mask
         rescale = (before - largest).exp()
         weight_sum = rescale * weight_sum + weights.sum(-1, keepdim=True)
         value_sum = rescale * value_sum + grouped_matmul(weights, values.vectors)
         if values.errors is not None and values.is_exact is not None:
-            value_sum += grouped_matmul(
-                values.is_exact * weights[..., -values.errors.shape[2] :], values.errors
-            )
+            exact_weights = values.is_exact * weights[..., -values.errors.shape[2] :]
+            value_sum += grouped_matmul(exact_weights, values.errors)
     return value_sum / weight_sum.clamp_min(TINY)
 
 
@@ -80,7 +83,7 @@ def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
 def attend_to_tensors(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
     """The same attention over keys and values that are not compressed."""
 
-    def read(start: int, stop: int, now: Tensor) -> tuple[Block, Block]:
+    def read(start: int, stop: int, query_positions: Tensor) -> tuple[Block, Block]:
         return Block(keys[:, :, start:stop].float()), Block(values[:, :, start:stop].float())
 
     return attend(query, read, 0, keys.shape[2], scoring)

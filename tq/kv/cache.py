@@ -38,27 +38,28 @@ class TurboQuantCache(Cache):
         self._backend = Backend(backend, next(model.parameters()).device)
         self.waiting: Step | None = None  # A step that cannot store its tokens until it sees their mask.
         self.snapshots: list[tuple[PackedLayer, dict[str, Any]]] = []  # What undoes the current forward pass.
+
         # The stock cache knows which layers slide and which are recurrent. Recurrent layers stay as they
         # are, and so do the layers that attend to an image.
-        config, layers = model.config.get_text_config(decoder=True), DynamicCache(config=model.config).layers
+        layers = DynamicCache(config=model.config).layers
+        config = model.config.get_text_config(decoder=True)
         cross_attention = getattr(config, "cross_attention_layers", None) or ()
         for index, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and index not in cross_attention:
-                layers[index] = self._make_layer(
-                    model, index, len(layers), getattr(layer, "sliding_window", None)
-                )
+                sliding_window = getattr(layer, "sliding_window", None)
+                layers[index] = self._make_layer(model, index, len(layers), sliding_window)
                 if cross_attention:  # Such a model asks every layer how many keys of an image it holds.
                     layers[index].keys = torch.empty(0)
         super().__init__(layers=layers)
         self.packed = [layer for layer in layers if isinstance(layer, PackedLayer)]
-        self._empty = {index: deepcopy(x) for index, x in enumerate(layers) if isinstance(x, DynamicLayer)}
+        self._empty_layers = {i: deepcopy(x) for i, x in enumerate(layers) if isinstance(x, DynamicLayer)}
         self.is_hybrid = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
+
+        name = type(model).__name__
         if not self.packed:
-            raise NotImplementedError(f"{type(model).__name__} has no plain attention layer to pack")
+            raise NotImplementedError(f"{name} has no plain attention layer to pack")
         if self.recipe.evict and all(layer.is_sliding for layer in self.packed):
-            raise NotImplementedError(
-                f"{type(model).__name__} has only sliding-window layers: none can evict"
-            )
+            raise NotImplementedError(f"{name} has only sliding-window layers: none can evict")
         # The Phi models have another RoPE for texts longer than this. See `__bool__`.
         self._short_context = getattr(config, "original_max_position_embeddings", None) or -1
         self._rope_switches = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
@@ -89,7 +90,7 @@ class TurboQuantCache(Cache):
         except BaseException:
             step.undo()
             raise
-        return step, step
+        return step, step  # The model takes these for its keys and values.
 
     @property
     def layers(self) -> list[Any]:
@@ -123,9 +124,7 @@ class TurboQuantCache(Cache):
         return "+".join(sorted({layer.path for layer in self.packed if layer.path})) or self._backend.expected
 
     def _usage(self) -> tuple[int, int, int]:
-        rows = [
-            layer.usage() if isinstance(layer, PackedLayer) else _stock_usage(layer) for layer in self.layers
-        ]
+        rows = [x.usage() if isinstance(x, PackedLayer) else _stock_usage(x) for x in self.layers]
         held, spare, values = map(sum, zip(*rows, strict=True))
         return held, spare, values
 
@@ -143,12 +142,13 @@ class TurboQuantCache(Cache):
     def reset(self) -> None:
         """Forget everything. Unpacked attention layers are replaced, since `reset` may only zero them."""
         super().reset()
-        for index, layer in self._empty.items():
+        for index, layer in self._empty_layers.items():
             self.layers[index] = deepcopy(layer)
 
     def __bool__(self) -> bool:
-        # When a text outgrows a Phi model's short context, its `generate` swaps a plain cache for any cache
-        # that is true. Until then this one is false, so it stays, and `update` refuses if the RoPE changes.
+        # When a text first outgrows a Phi model's short context, its `generate` silently replaces the cache
+        # by a plain one, but only `if past_key_values`. So this cache is false while it is that short. It is
+        # then kept, and `update` refuses the step if the RoPE really changes.
         return self._short_context < 0 or self.get_seq_length() > self._short_context
 
     def __repr__(self) -> str:
@@ -157,9 +157,8 @@ class TurboQuantCache(Cache):
 
 def _stock_usage(layer: Any) -> tuple[int, int, int]:
     """As `PackedLayer.usage`, for one of transformers' own layers."""
-    held = [
-        x for item in vars(layer).values() for x in (item.values() if isinstance(item, dict) else (item,))
-    ]
+    held = list(vars(layer).values())
+    held += [x for item in held if isinstance(item, dict) for x in item.values()]
     tensors = [x for x in held if isinstance(x, Tensor)]
     nbytes = sum(x.untyped_storage().nbytes() for x in tensors)
     return nbytes, nbytes - sum(x.nbytes for x in tensors), sum(x.numel() for x in tensors)

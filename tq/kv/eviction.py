@@ -5,7 +5,8 @@ and `layers`, by naming them as parameters. It returns the positions that each h
 kept), in rising order.
 
 The tokens that stay close up toward the end of the prompt. So the cache needs no record of where they were,
-and the model's mask still fits, provided that padding is on the left and is the first to go.
+and the model's mask still fits, provided that padding is on the left and is the first to go. A method's
+`encode` and `decode` see the new positions, so undoing RoPE, as centring does, may not help moved tokens.
 """
 
 from collections.abc import Callable
@@ -21,10 +22,9 @@ from tq.kv.method import asked_for
 def choose(evict: Callable[..., Tensor], keys: Tensor, real: Tensor | None, **facts: Any) -> Tensor:
     """The positions that stay. `real`, (batch, tokens), is false at padding."""
     if facts["scoring"].bias is not None:
-        raise NotImplementedError(
-            "tokens cannot be evicted from a model whose scores have a bias by position"
-        )
-    kept, (batch, heads, tokens, _) = evict(keys, **asked_for(evict, **facts)), keys.shape
+        raise NotImplementedError("tokens cannot be evicted where the scores have a bias by position")
+    batch, heads, tokens, _ = keys.shape
+    kept = evict(keys, **asked_for(evict, **facts))
     if not (
         isinstance(kept, Tensor)
         and (kept.dtype, kept.shape[:-1]) == (torch.int64, (batch, heads))

@@ -18,8 +18,10 @@ def fit_prompt(method: Method, x: Tensor, real: Tensor | None, query: Tensor | N
     if not hasattr(method, "fit"):
         return {}
     positions, found = torch.arange(x.shape[2], device=x.device), []
+    # Without padding, one call serves the whole batch.
+    parts = [(slice(None), slice(None))] if real is None else _own_tokens(real)
     with torch.no_grad(), full_precision(x.device):  # A statistic's graph would keep the prompt alive.
-        for rows, own in [(slice(None), slice(None))] if real is None else _own_tokens(real):
+        for rows, own in parts:
             queries = None if query is None else query[rows, :, own]
             found.append(fit(method, x[rows, :, own], positions[own], queries))
     # Concatenating copies, so a statistic that is a view of the prompt does not keep the prompt alive.
@@ -30,7 +32,8 @@ def _own_tokens(real: Tensor) -> Iterator[tuple[slice, slice | list[int]]]:
     """Each sequence, and its real tokens. Consecutive ones come as a slice, which copies nothing."""
     for i, row in enumerate(real.cpu()):
         own = row.nonzero()[:, 0].tolist() or [len(row) - 1]  # `fit` always sees at least one token.
-        yield slice(i, i + 1), slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else own
+        consecutive = own[-1] - own[0] < len(own)
+        yield slice(i, i + 1), slice(own[0], own[-1] + 1) if consecutive else own
 
 
 def empty_store(
@@ -47,26 +50,30 @@ def empty_store(
     def blank(tokens: int, width: int = like.shape[3], dtype: torch.dtype = like.dtype) -> Tensor:
         return like.new_zeros(*like.shape[:2], tokens, width, dtype=dtype)
 
-    store = Store(method, statistics, window, blank(sinks), blank(0), start, start, start, layout=layout)
+    store = Store(method, statistics, window, blank(sinks), blank(0), start, origin=start, coded=start)
     if layout is not None:
-        store.codes = layout.split(blank(0, layout.bytes_per_vector, torch.uint8))
+        store.layout, store.codes = layout, layout.split(blank(0, layout.bytes_per_vector, torch.uint8))
     return store
 
 
 @dataclass
 class History:
-    """Its methods return a new history, and leave the old one readable."""
+    """A change returns a new history and leaves the old one readable, so a failed step is easily undone."""
 
     keys: Store
     values: Store
     length: int  # The tokens so far, padding and dropped tokens included.
     sink_positions: Tensor  # (batch, sinks). A place that is not yet filled holds -1.
-    sinks_wanted: bool  # Whether any place is not yet filled. Knowing it here saves asking a GPU.
+    needs_sinks: bool  # Whether any place is not yet filled. Knowing it here saves asking a GPU.
+
+    @property
+    def oldest(self) -> int:
+        """The first position whose key and value are both still held."""
+        return max(self.keys.origin, self.values.origin)
 
     def copy(self) -> "History":
-        return History(
-            self.keys.copy(), self.values.copy(), self.length, self.sink_positions, self.sinks_wanted
-        )
+        keys, values = self.keys.copy(), self.values.copy()
+        return History(keys, values, self.length, self.sink_positions, self.needs_sinks)
 
     def extended(
         self, keys: Tensor, values: Tensor, real: Tensor | None, keep_from: int, kernel: Any = None
@@ -75,24 +82,23 @@ class History:
         new = self.copy()
         new.keys.append(keys, self.length, keep_from, kernel)
         new.values.append(values, self.length, keep_from, kernel)
-        if self.sinks_wanted:
+        if self.needs_sinks:
             new._fill_sinks(keys, values, real)
         new.length += keys.shape[2]
         return new
 
     def _fill_sinks(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
         """Give each sequence's n-th empty place to its n-th real token among the new ones."""
-        (batch, _, count, _), vacant = keys.shape, self.sink_positions < 0
+        batch, count, vacant = len(keys), keys.shape[2], self.sink_positions < 0
         surely_filled = real is None and count >= vacant.shape[1]
         real = keys.new_ones(batch, count, dtype=torch.bool) if real is None else real
-        token = torch.searchsorted(real.cumsum(-1), vacant.cumsum(-1))
-        taken, rows = vacant & (token < count), token.clamp_max(count - 1)[:, None, :, None]
+        token = torch.searchsorted(real.cumsum(-1), vacant.cumsum(-1))  # It is `count` if there are too few.
+        taken = vacant & (token < count)
         for store, x in ((self.keys, keys), (self.values, values)):
-            store.sinks = torch.where(
-                taken[:, None, :, None], x.take_along_dim(rows, 2), store.sinks
-            ).contiguous()
+            candidates = x.take_along_dim(token.clamp_max(count - 1)[:, None, :, None], 2)
+            store.sinks = torch.where(taken[:, None, :, None], candidates, store.sinks).contiguous()
         self.sink_positions = torch.where(taken, self.length + token, self.sink_positions)
-        self.sinks_wanted = not surely_filled and bool((self.sink_positions < 0).any())
+        self.needs_sinks = not surely_filled and bool((self.sink_positions < 0).any())
 
     def trimmed(self, keep_from: int) -> "History":
         """Without the copies and codes that no later query can read."""
@@ -108,7 +114,7 @@ class History:
         new.keys.crop(length)
         new.values.crop(length)
         new.length, new.sink_positions = length, self.sink_positions.where(self.sink_positions < length, -1)
-        new.sinks_wanted = bool(new.sink_positions.numel() and (new.sink_positions < 0).any())
+        new.needs_sinks = bool(new.sink_positions.numel() and (new.sink_positions < 0).any())
         return new
 
     @torch.inference_mode(False)
@@ -127,7 +133,8 @@ class History:
         held = [(*s.codes, s.sinks, s.recent, *s.statistics.values()) for s in (self.keys, self.values)]
         return [*held[0], *held[1], self.sink_positions]
 
-    def read(self, start: int, stop: int, now: Tensor) -> tuple[Block, Block]:
-        """The keys and values from `start` to `stop`, for queries at the positions `now`, (queries, 1)."""
-        keys = self.keys.read(start, stop, now, self.sink_positions)
-        return keys, self.values.read(start, stop, now, self.sink_positions)
+    def read(self, start: int, stop: int, query_positions: Tensor) -> tuple[Block, Block]:
+        """The keys and values from `start` to `stop`, for queries at these positions, (queries, 1)."""
+        keys = self.keys.read(start, stop, query_positions, self.sink_positions)
+        values = self.values.read(start, stop, query_positions, self.sink_positions)
+        return keys, values

@@ -13,6 +13,7 @@ from tq.kv.attention import attend_to_tensors
 from tq.kv.scoring import Scoring
 
 NAME = "tq"
+# These are the keywords that `read_arguments` acts on. `s_aux` is transformers' name for sink logits.
 READ = {"scaling", "softcap", "s_aux", "position_bias", "is_causal", "dropout"}
 # These tell Flash Attention what the mask tells us, or only say what the model should return.
 REDUNDANT = {
@@ -34,6 +35,8 @@ class Handle(ABC):
     @abstractmethod
     def undo(self) -> None:
         """Put the cache back as it was before this forward pass."""
+
+    # A model may try to index a handle, call a tensor's method on it, or pass it to a torch function.
 
     def _refuse(self, *args: Any) -> NoReturn:
         self.undo()
@@ -61,18 +64,12 @@ def attention(
     module: Any, query: Tensor, key: Any, value: Any, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """Attend through a handle. With any other cache, or none, this is SDPA wherever SDPA is right."""
-    for name in kwargs:
-        if (
-            name not in READ
-            and name not in REDUNDANT
-            and kwargs[name] is not None
-            and uses_keyword(type(module), name)
-        ):
-            if isinstance(key, Handle):
-                key.undo()
-            raise NotImplementedError(
-                f"{type(module).__name__} gives attention {name!r}, which tq cannot apply"
-            )
+    for name, argument in kwargs.items():
+        if name in READ or name in REDUNDANT or argument is None or not uses_keyword(type(module), name):
+            continue
+        if isinstance(key, Handle):
+            key.undo()
+        raise NotImplementedError(f"{type(module).__name__} gives attention {name!r}, which tq cannot apply")
     if isinstance(key, Handle):
         return _through_handle(module, query, key, attention_mask, kwargs), None
     if kwargs.get("softcap") is None and kwargs.get("s_aux") is None:
@@ -112,8 +109,8 @@ def read_arguments(
     """What a call to the attention function asks for, over so many tokens."""
     if kwargs.get("dropout"):
         raise NotImplementedError(f"the attention {NAME!r} does not support dropout here: call model.eval()")
-    scaling, bias, causal = kwargs.get("scaling"), kwargs.get("position_bias"), kwargs.get("is_causal")
-    count, causal = query.shape[2], getattr(module, "is_causal", True) if causal is None else causal
+    count, scaling, bias = query.shape[2], kwargs.get("scaling"), kwargs.get("position_bias")
+    causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     if mask is None and count > 1 and not causal:
         mask = query.new_ones(1, 1, 1, tokens, dtype=torch.bool)
     elif mask is not None and mask.dtype != torch.bool:

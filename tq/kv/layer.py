@@ -34,7 +34,7 @@ class PackedLayer(CacheLayerMixin):
         super().__init__()
         self.recipe, self.backend, self.index, self.layers, self.rope = recipe, backend, index, layers, rope
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
-        self.record_past = False
+        self.record_past = False  # See `activate_past_recording`.
         self.path: str | None = None  # The name of the backend that runs this layer's attention.
         self.reset()
 
@@ -52,6 +52,7 @@ class PackedLayer(CacheLayerMixin):
         self.__dict__.update(snapshot)
 
     def check_signature(self, keys: Tensor, values: Tensor) -> None:
+        """Refuse tokens whose batch, heads, widths, dtype or device differ from the prompt's."""
         dtype = torch.promote_types(keys.dtype, values.dtype)  # The two differ under autocast.
         signature = (*keys.shape[:2], (keys.shape[3], values.shape[3]), dtype, keys.device)
         if self.is_initialized and signature != self.signature:
@@ -65,12 +66,16 @@ class PackedLayer(CacheLayerMixin):
         """Check new tokens, and say whether `store` should wait for their queries and their mask."""
         self.check_signature(keys, values)
         if self.history is not None:
-            return self.history.sinks_wanted
+            return self.history.needs_sinks
+        self.dtype = self.signature[3]
         self.methods = make_methods(self.recipe, self.index, keys, values, self.rope)
-        self.kernels = self.backend.find("layer_kernels", *self.methods, self.signature[3], keys.device)
+        self.kernels = self.backend.find("layer_kernels", *self.methods, self.dtype, keys.device)
         self.path = self.kernels.name if self.kernels else "torch"
-        padding_matters = any(hasattr(method, "fit") or schedule(method)[0] > 1 for method in self.methods)
-        return bool(padding_matters or self.recipe.sinks or self.recipe.evict)
+        has_fit = any(hasattr(method, "fit") for method in self.methods)
+        return bool(has_fit or self._has_groups() or self.recipe.sinks or self.recipe.evict)
+
+    def _has_groups(self) -> bool:
+        return any(group > 1 for group, _ in map(schedule, self.methods))
 
     def store(
         self, keys: Tensor, values: Tensor, query: Tensor | None = None, scoring: Scoring | None = None
@@ -80,58 +85,51 @@ class PackedLayer(CacheLayerMixin):
         real = None if real is None else real.expand(len(keys), -1)
         history = self.history
         if history is None:
-            history, keys, values, real = self._begin(keys, values, real, query, scoring)
+            history, keys, values, real = self._start_history(keys, values, real, query, scoring)
         kernel = self.kernels and partial(self.backend.attempt, self.kernels.encode)
         self.history = history = history.extended(keys, values, real, self._keep_from(history.length), kernel)
-        if keys.shape[2] > 1 or history.keys.waits or history.values.waits:  # Otherwise nothing is in excess.
+        # These queries may need exact copies and old codes that later ones will not, so the layer keeps less
+        # than it returns. One token that is coded at once leaves nothing worth trimming.
+        if keys.shape[2] > 1 or history.keys.waits or history.values.waits:
             self.history = history.trimmed(self._keep_from(history.length))
         self.is_initialized = True
         return history
 
-    def _begin(
+    def _start_history(
         self, keys: Tensor, values: Tensor, real: Tensor | None, query: Tensor | None, scoring: Scoring | None
     ) -> tuple[History, Tensor, Tensor, Tensor | None]:
         """An empty history with the prompt's statistics, and the tokens of the prompt that go into it."""
-        recipe, tokens, dtype = self.recipe, keys.shape[2], self.signature[3]
-        statistics = [
-            fit_prompt(method, x, real, query) for method, x in zip(self.methods, (keys, values), strict=True)
-        ]
+        recipe, tokens, (key_method, value_method) = self.recipe, keys.shape[2], self.methods
+        key_stats = fit_prompt(key_method, keys, real, query)
+        value_stats = fit_prompt(value_method, values, real, query)
         if recipe.evict and query is not None and not self.is_sliding:
             facts = {"query": query, "scoring": scoring, "layer": self.index, "layers": self.layers}
             kept = eviction.choose(recipe.evict, keys, real, **facts)
             keys, values = (x.take_along_dim(kept[..., None], 2) for x in (keys, values))
             real = None if real is None else real[:, -kept.shape[2] :]
             self.crop_limit = eviction.first_unmoved(kept, tokens)
-        if real is not None and any(schedule(method)[0] > 1 for method in self.methods):
+        if real is not None and self._has_groups():
             # Padding must not widen the range of its group, so it repeats the sequence's first real token.
             first = real.byte().argmax(-1).view(-1, 1, 1, 1)
-            keys, values = (
-                x.where(real[:, None, :, None], x.take_along_dim(first, 2)) for x in (keys, values)
-            )
+            keys = keys.where(real[:, None, :, None], keys.take_along_dim(first, 2))
+            values = values.where(real[:, None, :, None], values.take_along_dim(first, 2))
 
-        start, window = tokens - keys.shape[2], min(recipe.window, self.sliding_window or recipe.window)
-        layouts = self.kernels.layouts if self.kernels else (None, None)
-        key_store, value_store = (
-            empty_store(method, found, x[:, :, :0].to(dtype), recipe.sinks, window, start, layout)
-            for method, found, x, layout in zip(
-                self.methods, statistics, (keys, values), layouts, strict=True
-            )
-        )
-        sink_positions = keys.new_full((len(keys), recipe.sinks), -1, dtype=torch.int64)
-        return History(key_store, value_store, start, sink_positions, recipe.sinks > 0), keys, values, real
+        start = tokens - keys.shape[2]  # It is 0 unless tokens were evicted.
+        sinks, window = recipe.sinks, min(recipe.window, self.sliding_window or recipe.window)
+        key_layout, value_layout = self.kernels.layouts if self.kernels else (None, None)
+        no_keys, no_values = keys[:, :, :0].to(self.dtype), values[:, :, :0].to(self.dtype)
+        key_store = empty_store(key_method, key_stats, no_keys, sinks, window, start, key_layout)
+        value_store = empty_store(value_method, value_stats, no_values, sinks, window, start, value_layout)
+        sink_positions = keys.new_full((len(keys), sinks), -1, dtype=torch.int64)
+        return History(key_store, value_store, start, sink_positions, sinks > 0), keys, values, real
 
     def attend(self, query: Tensor, history: Any, scoring: Scoring) -> Tensor:
         """The attention output of the tokens that `store` has just added to this history."""
-        length, count = history.length, query.shape[2]
-        oldest = max(history.keys.origin, history.values.origin)
-        first = (
-            self._first_visible(length - count) if scoring.mask is None else length - scoring.mask.shape[3]
-        )
+        length, count, oldest, mask = history.length, query.shape[2], history.oldest, scoring.mask
+        first = self._first_visible(length - count) if mask is None else length - mask.shape[3]
         if first < (oldest if self.is_sliding else 0):
-            raise ValueError(
-                f"a mask of {length - first} tokens does not fit the {length - oldest} that are held"
-            )
-        first = max(first, oldest)
+            raise ValueError(f"a mask of {length - first} tokens does not fit the {length - oldest} held")
+        first = max(first, oldest)  # The mask also covers the positions that eviction has emptied.
         if self.kernels:
             output = self.backend.attempt(self.kernels.attend, query, history, first, scoring)
             self.path = "torch" if output is None else self.kernels.name
@@ -145,6 +143,7 @@ class PackedLayer(CacheLayerMixin):
         return 0 if self.sliding_window is None else max(length - self.sliding_window + 1, 0)
 
     def _keep_from(self, length: int) -> int:
+        """The oldest position that must not be dropped."""
         return 0 if self.record_past else self._first_visible(length)
 
     def check_crop(self, tokens_to_remove: int) -> None:
@@ -152,12 +151,8 @@ class PackedLayer(CacheLayerMixin):
         if self.history is None or length <= 0:
             return
         if length < self.crop_limit:
-            raise ValueError(
-                f"tokens before position {self.crop_limit} were evicted, so no crop can reach there"
-            )
-        if self.is_sliding and self._first_visible(length) < max(
-            self.history.keys.origin, self.history.values.origin
-        ):
+            raise ValueError(f"tokens before position {self.crop_limit} were evicted: no crop reaches there")
+        if self.is_sliding and self._first_visible(length) < self.history.oldest:
             raise ValueError(
                 "a sliding-window layer has already dropped the tokens that this crop would bring back: "
                 "call activate_past_recording() beforehand"
@@ -174,18 +169,12 @@ class PackedLayer(CacheLayerMixin):
         """Bytes held, how many of them are spare, and how many numbers a plain layer would hold."""
         if (history := self.history) is None:
             return 0, 0, 0
-        held, spare, keep_from = sum(x.untyped_storage().nbytes() for x in history.tensors()), 0, 0
-        for store in (history.keys, history.values):
-            keep_from = (
-                store.origin if self.record_past and self.is_sliding else self._keep_from(history.length)
-            )
-            used = max(store.coded - max(store.origin, keep_from), 0)
-            copies = history.length - max(store.recent_start, min(history.length - store.window, store.coded))
-            spare += (
-                sum(buffer[:, :, used:].nbytes for buffer in store.codes) + store.recent[:, :, copies:].nbytes
-            )
+        length = history.length
+        keep_from = history.oldest if self.record_past and self.is_sliding else self._keep_from(length)
+        held = sum(x.untyped_storage().nbytes() for x in history.tensors())
+        spare = history.keys.spare_bytes(keep_from, length) + history.values.spare_bytes(keep_from, length)
         batch, heads, widths = self.signature[:3]
-        return held, spare, batch * heads * (history.length - keep_from) * sum(widths)
+        return held, spare, batch * heads * (length - keep_from) * sum(widths)
 
     def map_sequences(self, function: Callable[[Tensor], Tensor]) -> None:
         """Apply a function that reorders, repeats or selects along the batch to all that the layer holds."""

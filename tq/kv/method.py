@@ -35,6 +35,7 @@ Statistics = dict[str, Tensor]
 
 def asked_for(function: Callable[..., Any], **facts: Any) -> dict[str, Any]:
     """Those of the facts that the function names as parameters with no default."""
+    # Only a method's answer is cached. A cache of other callables could keep a user's model alive.
     names = _required(function.__func__) if inspect.ismethod(function) else _required.__wrapped__(function)
     return {name: fact for name, fact in facts.items() if name in names}
 
@@ -77,7 +78,7 @@ def encode(method: Method, x: Tensor, positions: Tensor, statistics: Statistics)
         return method.encode_unchecked(x)  # The cache has checked all that it can without waiting for a GPU.
     codes = method.encode(x, **asked_for(method.encode, positions=positions), **statistics)
     is_bytes = isinstance(codes, Tensor) and codes.dtype == torch.uint8 and codes.ndim == 4
-    if not is_bytes or codes.shape[::2] != x.shape[::2]:
+    if not is_bytes or (len(codes), codes.shape[2]) != (len(x), x.shape[2]):
         raise TypeError(
             f"{type(method).__name__}.encode must turn {describe(x)} into torch.uint8 of shape "
             f"({len(x)}, heads, {x.shape[2]}, bytes), not {describe(codes)}"

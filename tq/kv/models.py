@@ -23,9 +23,7 @@ class _RegisteredName(str):
 
 
 class _ContinuousBatching:
-    """Stands in for one model's `init_continuous_batching`, which refuses any attention that it does not
-    know. This gives the model its earlier attention back first.
-    """
+    """One model's `init_continuous_batching`, which refuses "tq". This restores the earlier attention."""
 
     def __init__(self, model: Any, earlier: str) -> None:
         self.model, self.earlier = weakref.ref(model), earlier  # `del model` must still free the weights.
@@ -50,14 +48,16 @@ def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 @outside_graph
 def _check_continues(model: Any, cache: Any, ids: Tensor | None, inputs: dict[str, Any]) -> None:
     """Refuse input that starts a text again. The cache itself sees only keys, so it could not tell."""
-    tokens, past = inputs.get("inputs_embeds") if ids is None else ids, cache.get_seq_length()
+    tokens = inputs.get("inputs_embeds") if ids is None else ids
+    past = cache.get_seq_length()
     if tokens is None or not past:
         return
     count, mask, positions = tokens.shape[1], inputs.get("attention_mask"), inputs.get("position_ids")
     if inputs.get("use_cache") is False and count == past + 1:
         raise ValueError("pass use_cache=True to generate, or it sends the whole text at every step")
     restarts = isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] < past + count
-    if mask is None and positions is not None and (count > 1 or positions.is_cpu):  # No step waits for a GPU.
+    # Reading the positions waits for a GPU, which a decode step must not do.
+    if mask is None and positions is not None and (count > 1 or positions.is_cpu):
         if positions.shape[:-2] == (1,) and getattr(model.base_model, "rope_deltas", None) is not None:
             positions = positions[0] - model.base_model.rope_deltas[0]  # M-RoPE shifts them after an image.
         restarts = positions.ndim == 2 and int(positions[0, 0]) < past

@@ -131,14 +131,14 @@ def make_methods(
         if isinstance(choice, str):
             method = _shared(QUANTIZERS[choice], x.shape[3], seed, scale)
         else:
-            method = _make(
-                choice, x.shape[3], seed, scale, layer=layer, heads=x.shape[1], dtype=x.dtype, rope=rope
-            )
+            facts = {"layer": layer, "heads": x.shape[1], "dtype": x.dtype, "rope": rope}
+            method = _make(choice, x.shape[3], seed, scale, **facts)
         method = OutliersFirst(method) if isinstance(method, OutlierSplit) else method
         return Centred(method, rope) if recipe.centre else method
 
-    seed = (int(recipe.seed) << 32) + 2 * layer
-    rope = rope if rope and 2 * len(rope.steps) <= keys.shape[3] else None
+    seed = (int(recipe.seed) << 32) + 2 * layer  # No two layers or recipe seeds share a rotation.
+    if rope and 2 * len(rope.steps) > keys.shape[3]:  # A RoPE wider than the keys cannot be this layer's.
+        rope = None
     return (
         make(recipe.keys, recipe.key_scale, keys, seed, rope),
         make(recipe.values, recipe.value_scale, values, seed + 1, None),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Scoring(NamedTuple):
-    """scores = softcap tanh(scaling q · k / softcap) + bias, and -inf wherever the mask is false.
+    """scores = softcap * tanh(scaling * q · k / softcap) + bias, and -inf wherever the mask is false.
 
     The mask and the bias are (batch or 1, query heads or 1, queries, n), and cover the last n tokens.
     """
@@ -31,11 +31,12 @@ class Scoring(NamedTuple):
         real = self.mask[..., -self.mask.shape[2] :].diagonal(dim1=2, dim2=3).any(1)
         return None if real.all() else real
 
-    def block(self, rows: slice, tokens: slice, now: Tensor, length: int) -> "Scoring":
-        """For the queries in `rows`, at the positions `now`, and these of the `length` positions."""
+    def block(self, rows: slice, tokens: slice, query_positions: Tensor, length: int) -> "Scoring":
+        """The part for the queries in `rows` and these of the `length` positions. It always has a mask."""
+        # The mask and the bias end at `length`, so their columns are counted from the end.
         columns = slice(tokens.start - length, tokens.stop - length or None)
         if self.mask is None:
-            mask = torch.arange(tokens.start, tokens.stop, device=now.device) <= now
+            mask = torch.arange(tokens.start, tokens.stop, device=query_positions.device) <= query_positions
         else:
             mask = self.mask[:, :, rows, columns]
         return self._replace(mask=mask, bias=None if self.bias is None else self.bias[:, :, rows, columns])

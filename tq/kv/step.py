@@ -14,19 +14,24 @@ if TYPE_CHECKING:
 
 
 class Step(Handle):
-    """It lives from the cache's `update` until the model has no more queries for these tokens."""
+    """The cache's `update` calls `begin`, and the attention function then calls `attend`.
+
+    Usually `begin` stores the tokens. But `update` sees neither the queries nor the mask, which tells where
+    the padding is. A layer that needs either has its tokens stored by `attend` instead.
+    """
 
     def __init__(self, cache: "TurboQuantCache", layer: PackedLayer, keys: Tensor, values: Tensor) -> None:
         self.cache, self.layer, self.new_keys, self.new_values = cache, layer, keys, values
         self.past, count = layer.get_seq_length(), keys.shape[-2]  # With no past, this is the prompt.
-        self.visible = layer.get_mask_sizes(count)[0]
+        self.visible, _ = layer.get_mask_sizes(count)
         self.history: Any = None  # What these tokens' queries read, once the tokens are stored.
-        self.prepared: dict[str, Any] | None = None  # The layer's attributes, if storing waits for queries.
+        self.before_store: dict[str, Any] | None = None  # The layer's snapshot, while `attend` has to store.
 
-        # A prompt or a turn may fail in any layer, so the earlier layers' snapshots are kept until the last.
-        # A decode step's are not, since they would keep every old buffer alive in a step that moves them.
-        # Nor are those of a hybrid model's later turns, since its recurrent layers cannot be put back.
-        self.snapshots, earlier, cache.snapshots = [(layer, layer.snapshot())], cache.snapshots, []
+        # A prompt or a turn may fail in any layer, so each step hands its snapshots on to the next layer's.
+        # A decode step does not, since the snapshots would keep old buffers alive when all layers grow.
+        # Nor does a hybrid model's later turn, since its recurrent layers cannot be put back.
+        self.snapshots = [(layer, layer.snapshot())]
+        earlier, cache.snapshots = cache.snapshots, []
         if not self.past or (count > 1 and not cache.is_hybrid):
             self.snapshots += [(other, state) for other, state in earlier if other.index < layer.index]
             if layer is not cache.packed[-1]:
@@ -51,16 +56,16 @@ class Step(Handle):
             check_finite(keys, f"the keys of layer {layer.index}")
             check_finite(values, f"the values of layer {layer.index}")
         if layer.prepare(keys, values):
-            self.prepared, self.cache.waiting = layer.snapshot(), self
+            self.before_store, self.cache.waiting = layer.snapshot(), self
         else:
             self.store()
 
     def store(self, query: Tensor | None = None, scoring: Scoring | None = None) -> None:
         """Store the tokens, unless that is done. With no queries it assumes that there is no padding."""
-        if self.prepared is not None and query is not None:
-            # If the model has looked at the cache meanwhile, the tokens were stored without their mask.
-            self.layer.restore(self.prepared)
-            self.history = self.prepared = None
+        if self.before_store is not None and query is not None:
+            # If the model has read `cache.layers` since `begin`, the tokens were stored without their mask.
+            self.layer.restore(self.before_store)
+            self.history = self.before_store = None
         if self.history is None:
             self.cache.waiting = None
             keys, values = self.new_keys, self.new_values
@@ -70,11 +75,10 @@ class Step(Handle):
 
     def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         count, mask = query.shape[2], scoring.mask
-        if mask is not None and (
-            len(mask) not in (1, len(query)) or mask.shape[2] != count or not count <= mask.shape[3]
-        ):
+        fits = mask is None or (len(mask) in (1, len(query)) and count == mask.shape[2] <= mask.shape[3])
+        if mask is not None and not fits:
             raise ValueError(f"a mask of shape {tuple(mask.shape)} does not fit {count} queries")
-        if self.prepared is not None:
+        if self.before_store is not None:
             self.store(query.detach(), scoring)
         if not self.past:
             return exact_attention(query, self.new_keys, self.new_values, scoring)

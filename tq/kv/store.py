@@ -32,28 +32,28 @@ class Block(NamedTuple):
 
 @dataclass
 class Store:
-    """Changing a `copy` never disturbs what the original can read, so keeping the original is an undo."""
+    """A `copy` shares the buffers, but writes only past the original's tokens, so those stay readable."""
 
     method: Method
     statistics: Statistics
     window: int
     sinks: Tensor  # (batch, heads, sinks, dim). The history knows their positions.
     recent: Tensor  # (batch, heads, at least length - recent_start, dim)
-    recent_start: int
-    origin: int
-    coded: int
+    recent_start: int  # The position of the first row of `recent`.
+    origin: int  # The position of the first row of `codes`. Sliding windows and eviction move it from 0.
+    coded: int  # The position of the first token that has no code.
     # The rows of bytes, (batch, heads, capacity, bytes), with room to grow. Kernels want a row's indices and
     # its scales in separate tensors, so that both are aligned. Then there are two, split by `layout`.
     codes: tuple[Tensor, ...] = ()
     layout: Layout | None = None
-    for_kernels: Any = None  # The kernels' names for the codes and statistics. It is dropped when they move.
+    for_kernels: Any = None  # The kernels' own record of these tensors, dropped when they are replaced.
 
     def __post_init__(self) -> None:
         self.group, self.residual = schedule(self.method)
-        self.waits = self.group > 1 or self.residual > 0
+        self.waits = self.group > 1 or self.residual > 0  # Whether a token may have to wait for its code.
 
     def copy(self) -> Self:
-        twin = object.__new__(type(self))
+        twin = object.__new__(type(self))  # `copy.copy` would slow every decode step.
         twin.__dict__ = self.__dict__.copy()
         return twin
 
@@ -64,7 +64,7 @@ class Store:
         self.recent, *codes = (x.clone() if x.is_inference() else x for x in (self.recent, *self.codes))
         self.codes = tuple(codes)
 
-    def due(self, length: Any) -> Any:
+    def coded_until(self, length: Any) -> Any:
         """The position up to which tokens are coded once `length` have arrived. It may be a tensor."""
         ready = length - self.residual
         return ready - (ready - self.origin) % self.group
@@ -76,23 +76,25 @@ class Store:
             self._append_exact(x, position)
         else:
             self.recent_start = length
-        if (due := self.due(length)) <= self.coded:
+        stop = self.coded_until(length)
+        if stop <= self.coded:
             return
-        if self.waits:
-            x = self.recent[:, :, self.coded - self.recent_start : due - self.recent_start]
-        self.resize(keep_from, due)
+        if self.waits:  # The tokens to code now are older than those that have just arrived.
+            x = self._exact(self.coded, stop)
+        self.resize(keep_from, stop)
         if not (kernel and kernel(x, self)):
             self._encode(x, keep_from)
-        self.coded = due
+        self.coded = stop
 
     def _append_exact(self, x: Tensor, position: int) -> None:
-        """Add exact copies of x. Its first query needs the rest of its window, and all that still wait."""
+        """Add exact copies of x. If `recent` is full, drop those that x's first query no longer needs."""
         row, count = position - self.recent_start, x.shape[2]
         if row + count <= self.recent.shape[2]:
             self.recent[:, :, row : row + count] = x
             return
-        start = max(self.recent_start, min(position + 1 - self.window, self.coded))
-        old, self.recent_start = self.recent[:, :, start - self.recent_start : row], start
+        start = self._first_exact(position + 1)
+        old = self._exact(start, position)
+        self.recent_start = start
         if count > 1 and start == position:  # A prompt is not copied whole, since `trim` follows.
             self.recent = x
         elif count > 1 or self.window < 64:
@@ -113,22 +115,22 @@ class Store:
             if not self.codes:  # Only now do we know how many bytes the method needs.
                 self.codes = (rows[:, :, :0],)
                 self.resize(keep_from, stop)
-            for buffer, part in zip(
-                self.codes, self.layout.split(rows) if self.layout else [rows], strict=True
-            ):
-                if part.shape[1::2] != buffer.shape[1::2]:
+            parts = self.layout.split(rows) if self.layout else (rows,)
+            for buffer, part in zip(self.codes, parts, strict=True):
+                if (part.shape[1], part.shape[3]) != (buffer.shape[1], buffer.shape[3]):
                     raise ValueError(f"{type(self.method).__name__}.encode changed the size of its rows")
                 buffer[:, :, block.start - self.origin : block.stop - self.origin] = part
 
     def resize(self, keep_from: int, stop: int) -> None:
         """Make the buffers suit the positions from `keep_from` to `stop`.
 
-        They move only when full or more than a ninth empty, and then get a sixteenth to spare. So on average
-        a new token costs 16 rows of copying, however long the history is.
+        They are replaced only when full or more than a tenth empty, and then get a sixteenth to spare. So on
+        average a new token costs 16 rows of copying, however long the history is.
         """
         if not self.codes:
             return
-        origin = self.origin + max(min(keep_from, self.coded) - self.origin, 0) // self.group * self.group
+        unwanted = max(min(keep_from, self.coded) - self.origin, 0)
+        origin = self.origin + unwanted - unwanted % self.group  # Only whole groups can go.
         needed, capacity = stop - origin, self.codes[0].shape[2]
         if stop - self.origin <= capacity <= needed + max(32, needed // 9):
             return
@@ -141,21 +143,23 @@ class Store:
 
     def trim(self, length: int) -> None:
         """Keep exact copies only of the window, and of the tokens that still wait to be coded."""
-        start = max(self.recent_start, min(length - self.window, self.coded))
-        kept = self.recent[:, :, start - self.recent_start : length - self.recent_start]
+        start = self._first_exact(length)
+        kept = self._exact(start, length)
         self.recent = kept.to(self.sinks.dtype, copy=True, memory_format=torch.contiguous_format)
         self.recent_start = start
 
     def crop(self, length: int) -> None:
         """Forget the positions from `length` on. Codes stand in for exact copies that are already lost."""
-        coded, lost = max(self.due(length), self.origin), min(self.recent_start, length)
-        if coded < lost:  # These tokens must wait again, since their group or their residual is incomplete.
-            self.recent = torch.cat((self.decoded(coded, lost).to(self.recent.dtype), self.recent), dim=2)
-        self.recent_start, self.coded = min(coded, lost), coded
+        coded, exact_from = max(self.coded_until(length), self.origin), min(self.recent_start, length)
+        if coded < exact_from:  # These tokens must wait again, as their group or residual is now incomplete.
+            stand_ins = self.decoded(coded, exact_from).to(self.recent.dtype)
+            self.recent = torch.cat((stand_ins, self.recent), dim=2)
+        self.recent_start, self.coded = min(coded, exact_from), coded
         self.trim(length)
 
     def decoded(self, start: int, stop: int) -> Tensor:
         """The vectors at these positions from their codes, (batch, heads, stop - start, dim) float32."""
+        # The method decodes whole groups, so widen the range to their edges.
         first, last = start - (start - self.origin) % self.group, stop + (self.origin - stop) % self.group
         parts = [buffer[:, :, first - self.origin : last - self.origin] for buffer in self.codes]
         # Either way the rows are a copy, so a method that writes on them does no harm.
@@ -170,23 +174,36 @@ class Store:
         """The exact copies of the vectors at these positions."""
         return self.recent[:, :, start - self.recent_start : stop - self.recent_start]
 
-    def read(self, start: int, stop: int, now: Tensor, sink_positions: Tensor) -> Block:
-        """The tokens from `start` to `stop`, for queries at the positions `now`, (queries, 1)."""
+    def _first_exact(self, length: int) -> int:
+        """The first position that needs its exact copy, because it is in the window or has no code."""
+        return max(self.recent_start, min(length - self.window, self.coded))
+
+    def spare_bytes(self, keep_from: int, length: int) -> int:
+        """The part of the buffers that holds nothing that a later query can read."""
+        codes, copies = max(self.coded - max(self.origin, keep_from), 0), length - self._first_exact(length)
+        return sum(buffer[:, :, codes:].nbytes for buffer in self.codes) + self.recent[:, :, copies:].nbytes
+
+    def read(self, start: int, stop: int, query_positions: Tensor, sink_positions: Tensor) -> Block:
+        """The tokens from `start` to `stop`, for queries at these positions, (queries, 1)."""
+        # Decode the tokens that have codes, and take the others from their exact copies.
         coded = min(max(self.coded, start), stop)
         x = self.decoded(start, coded) if coded > start else self.sinks[:, :, :0].float()
         if coded < stop:
             x = torch.cat((x, self._exact(coded, stop).float()), dim=2)
+
+        # Write the sinks over their codes. Those outside this block go to an extra row, which is dropped.
         if self.sinks.shape[2]:
-            # Sinks that lie outside this block are written to an extra row, which is then dropped.
             inside = (sink_positions >= start) & (sink_positions < stop)
             rows = torch.where(inside, sink_positions - start, stop - start)[:, None, :, None]
             x = pad(x, (0, 0, 0, 1)).scatter_(2, rows.expand_as(self.sinks), self.sinks.float())[:, :, :-1]
+
+        # A token with both a code and an exact copy is exact only for some queries. See `Block`.
         first = max(start, self.recent_start)
         if first >= coded:
             return Block(x)
-        exact = self.recent[:, :, first - self.recent_start : stop - self.recent_start]
+        errors = self._exact(first, stop).float() - x[:, :, first - start :]
         positions = torch.arange(first, stop, device=x.device)
-        is_exact = positions > now - self.window
+        is_exact = positions > query_positions - self.window
         if self.waits:
-            is_exact |= positions >= self.due(now)
-        return Block(x, exact.float() - x[:, :, first - start :], is_exact)
+            is_exact |= positions >= self.coded_until(query_positions)
+        return Block(x, errors, is_exact)
