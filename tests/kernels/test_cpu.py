@@ -162,7 +162,8 @@ def test_no_byte_outside_a_tensor_is_touched(name, dim, at_end):
     def moved(part):
         if hasattr(part, "indices"):  # with no spare rows
             part = replace(part, indices=part.indices[:, :, :65], scales=part.scales[:, :, :65])
-        return part._make(fence(x) if isinstance(x, torch.Tensor) else x for x in part)
+        fields = part if isinstance(part, tuple) else vars(part).values()
+        return type(part)(*(fence(x) if isinstance(x, torch.Tensor) else x for x in fields))
 
     tight = context._replace(
         **{name: moved(getattr(context, name)) for name in ("keys", "values", "sinks", "recent")}
@@ -260,6 +261,7 @@ def test_an_edit_to_any_source_file_changes_the_key_in_numbas_cache(name, tmp_pa
 @pytest.mark.parametrize(
     ("path", "name", "features"), [("avx2", "haswell", "+avx,+avx2,+fma"), ("portable", "x86-64", "")]
 )
+@pytest.mark.slow
 def test_the_paths_for_other_processors(path, name, features):
     """They share this process's cache on disk. Code loaded for the wrong path would misread its tables."""
     if path == PATH or PATH == "portable":

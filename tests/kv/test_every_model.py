@@ -15,9 +15,12 @@ MUST_BE_RIGHT = {
     *("gemma3n_text", "gemma4", "gemma4_text"),  # Their last layers share the keys and values of others.
     *("bamba", "mllama", "moshi"),
 }
+QUICK = ("llama", "gemma2", "gemma3n_text", "gpt_oss")
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in TYPES]
+)
 def test_a_model_type_is_right_or_refused_by_name(kind):
     verdict, detail = compare(kind)
     if kind in MUST_BE_RIGHT:

@@ -263,6 +263,7 @@ def test_keys_and_values_may_differ_in_dtype_under_autocast(backend):
     assert (logits - exact).norm() < 1.5 * (packed - exact).norm()
 
 
+@pytest.mark.slow
 def test_a_model_that_once_had_a_cache_runs_in_a_new_process():
     model, ids = tiny_model(), padded(tokens(9, 2))
     tq.TurboQuantCache(model)
@@ -304,6 +305,7 @@ def compiled():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 def test_a_compiled_model_gives_the_eager_result(compiled):
     model, ids, pieces = tiny_model(num_hidden_layers=1), padded(tokens(10, 2)), [9, 1]
     expected = feed(model, tq.TurboQuantCache(model, "book-3"), ids, pieces, ids != 0)
@@ -312,6 +314,7 @@ def test_a_compiled_model_gives_the_eager_result(compiled):
 
 
 @pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.slow
 def test_a_full_graph_is_refused_by_name(whole, compiled):
     model = tiny_model()
     cache = tq.TurboQuantCache(model)
@@ -322,6 +325,7 @@ def test_a_full_graph_is_refused_by_name(whole, compiled):
 
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.slow
 def test_other_caches_still_compile_to_a_full_graph(kind, static, compiled):
     model, ids = tiny_model(kind, attn_implementation="eager"), tokens(6)
     expected = model(ids).logits
