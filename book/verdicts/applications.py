@@ -2,13 +2,23 @@
 
 from typing import Any
 
-from book.verdicts.evidence import Evidence, model_of, pick
-from book.verdicts.row import NOT_RUN, Finding, Part, interval, judge, listed, on_text, rise
+from book.verdicts.evidence import PAPER_MODEL, Evidence, model_of, pick
+from book.verdicts.row import (
+    NOT_RUN,
+    Finding,
+    Part,
+    as_in_paper,
+    interval,
+    judge,
+    listed,
+    on_text,
+    rise,
+    unless_as_in_paper,
+)
 from tq.experiments import paper
 
 ROWS = Part()
 CHAPTER = "09_paper_long_context"
-PAPER_MODEL = "Llama-3.1-8B"
 
 # The paper's scores in the order in which the page lists them, and its times under our names for the methods.
 FIGURE_4 = dict(sorted(paper.FIGURE_4.items(), key=lambda item: -item[1]))
@@ -27,7 +37,7 @@ def _named(scores: dict[str, float], spec: str) -> str:
 
 def _scores(result: dict[str, Any], ours: dict[str, float], quoted: dict[str, float], margin: float) -> str:
     """Another model's scores are never compared with the paper's, however near they fall."""
-    if (model_of(result), result["settings"]["scale"]) != (PAPER_MODEL, "paper"):
+    if not as_in_paper(result):
         return NOT_RUN
     return judge(all(abs(ours[name] - score) <= margin for name, score in quoted.items()), result)
 
@@ -64,13 +74,16 @@ def figure_4_pattern(evidence: Evidence) -> Finding:
     result = evidence.record("needle")
     task, harder = result["summary"]["needle"], result["summary"]["keys"]
     needle, keys = (pick(x["methods"], "paper-3.5")[0]["change"] for x in (task, harder))
-    ours = (interval(pick(x["methods"], "book-3")[0]["change"], "+.2f") for x in (task, harder))
     verdict = judge(needle["mean"] >= -0.02, result) if task["plain_passes"] else NOT_RUN
     measured = (
         f"The score changes by {interval(needle, '+.2f')}. On our harder task, with {harder['keys']} keys, "
-        f"it changes by {interval(keys, '+.2f')}. For this book's `book-3` the changes are {listed(ours)}."
+        f"it changes by {interval(keys, '+.2f')}."
     )
-    return Finding(verdict, measured, _on_needles(result), f"on {model_of(result)}")
+    if "book-3" in task["methods"]:
+        ours = (interval(x["methods"]["book-3"]["change"], "+.2f") for x in (task, harder))
+        measured += f" For this book's `book-3` the changes are {listed(ours)}."
+    scope = f"on {model_of(result)}"
+    return Finding(verdict, measured, _on_needles(result), scope, note=unless_as_in_paper(result))
 
 
 @ROWS.row(
@@ -117,7 +130,8 @@ def neutrality(evidence: Evidence) -> Finding:
         f"Perplexity changes by {rise(more)} and {rise(fewer)}. With all counted, the two recipes hold "
         f"{more['bits']:.2f} and {fewer['bits']:.2f} bits on this model."
     )
-    return Finding(judge(holds, result), measured, on_text(result), f"on {model_of(result)}")
+    note = "The paper means task scores, and perplexity is a harsher test." if as_in_paper(result) else None
+    return Finding(judge(holds, result), measured, on_text(result), f"on {model_of(result)}", note=note)
 
 
 @ROWS.row(
@@ -134,20 +148,25 @@ def figure_5(evidence: Evidence) -> Finding:
     result = evidence.record("recall")
     sets = result["summary"]["sets"]
     cases = [
-        [method["recall"][0] for method in pick(width["methods"], "mse", "pq", "rabitq", "unbiased")]
+        [method["recall"][0] for method in pick(width["methods"], "mse", "pq", "rabitq")]
         for data in sets.values()
         for width in data["bits"].values()
     ]
-    leads = sum(mse >= max(pq, rabitq) for mse, pq, rabitq, _ in cases)
-    mse, pq, rabitq, unbiased = cases[0]
+    leads = sum(mse >= max(pq, rabitq) for mse, pq, rabitq in cases)
+    (mse, pq, rabitq), first = cases[0], next(iter(sets))
     measured = (
-        f"Algorithm 1 leads in {leads} of {len(cases)} cases. On GloVe at two bits it has {mse:.3f} against "
-        f"{pq:.3f} and {rabitq:.3f}. With the unbiased scale it has {unbiased:.3f}."
+        f"Algorithm 1 leads in {leads} of {len(cases)} cases. On {SETS.get(first, first)} at two bits it has "
+        f"{mse:.3f} against {pq:.3f} and {rabitq:.3f}."
     )
+    if unbiased := sets[first]["bits"]["2"]["methods"].get("unbiased"):
+        measured += f" With the unbiased scale it has {unbiased['recall'][0]:.3f}."
     on = listed(
         f"{SETS.get(name, name)} ({x['vectors']:,} of width {x['dim']:,})" for name, x in sets.items()
     )
-    return Finding(judge(leads == len(cases), result), measured, f"{on}.", "on other data")
+    verdict = judge(leads == len(cases), result)
+    if "glove-200" in sets:
+        return Finding(verdict, measured, f"{on}.", "on the paper's data", note="The rivals are faiss's.")
+    return Finding(verdict, measured, f"{on}.", "on other data")
 
 
 def slower(result: dict[str, Any], rival: str) -> list[float]:

@@ -1,10 +1,11 @@
 """Claims made about TurboQuant outside the paper, on what it costs in quality."""
 
+import re
 from statistics import median_low
 
 from book.verdicts.distortion import CEILING, curve, on_vectors
 from book.verdicts.evidence import Evidence, model_of
-from book.verdicts.row import Finding, Part, interval, judge, listed, on_text, rise
+from book.verdicts.row import DIFFERS, SMALLER, Finding, Part, interval, judge, listed, on_text, rise, text_of
 
 ROWS = Part()
 CHAPTER = "11_three_bits"
@@ -19,11 +20,10 @@ BY_MODEL = "WikiText-2. The default model reads more of it than the others, as e
 )
 def lossless(evidence: Evidence) -> Finding:
     result = evidence.record("quality")
-    mse, book = evidence.methods("quality", "mse-3", "book-3")
-    measured = (
-        f"Perplexity changes by {rise(mse)} at {mse['bits']:.2f} bits. Under this book's `book-3` it "
-        f"changes by {rise(book)} at {book['bits']:.2f} bits."
-    )
+    (mse,) = evidence.methods("quality", "mse-3")
+    measured = f"Perplexity changes by {rise(mse)} at {mse['bits']:.2f} bits."
+    if book := result["summary"]["methods"].get("book-3"):
+        measured += f" Under this book's `book-3` it changes by {rise(book)} at {book['bits']:.2f} bits."
     verdict = judge(mse["perplexity_change"]["mean"] <= 0.01, result)
     return Finding(verdict, measured, on_text(result), f"on {model_of(result)}")
 
@@ -82,7 +82,8 @@ def turbo_quality(evidence: Evidence) -> Finding:
 )
 def same_text(evidence: Evidence) -> Finding:
     result = evidence.record("agreement")
-    tokens, names = result["summary"]["tokens"], ("turbo3", "book-3", "q8_0")
+    tokens = result["summary"]["tokens"]
+    names = ["turbo3", *(name for name in ("book-3", "q8_0") if name in result["summary"]["methods"])]
     agreed = [method["agreed"] for method in evidence.methods("agreement", *names)]
     whole = listed(f"{x.count(tokens)} under `{name}`" for name, x in zip(names, agreed, strict=True))
     measured = (
@@ -90,7 +91,7 @@ def same_text(evidence: Evidence) -> Finding:
         f"Under `turbo3` the median text agrees for {median_low(agreed[0])} tokens."
     )
     verdict = judge(agreed[0].count(tokens) > len(agreed[0]) / 2, result)
-    on = f"{model_of(result)}, writing {tokens} tokens after each prompt from WikiText-2."
+    on = f"{model_of(result)}, writing {tokens} tokens after each prompt from {text_of(result)}."
     return Finding(verdict, measured, on, f"on {model_of(result)}")
 
 
@@ -103,9 +104,16 @@ def same_text(evidence: Evidence) -> Finding:
 )
 def small_models(evidence: Evidence) -> Finding:
     models = {name: mse for name, (mse,) in evidence.by_model("mse-3").items()}
-    holds = all(mse["perplexity_change"]["mean"] > 0.01 for mse in models.values())
+    holds = all(mse["perplexity_change"]["mean"] > 0.01 for name, mse in models.items() if _is_small(name))
     measured = "; ".join(f"{name} {rise(mse)}" for name, mse in models.items()) + "."
-    return Finding(judge(holds, evidence.record("quality")), measured, BY_MODEL)
+    note = None if all(map(_is_small, models)) else "Models of 8B or more are listed, but are not judged."
+    return Finding(SMALLER if holds else DIFFERS, measured, BY_MODEL, note=note)
+
+
+def _is_small(model: str) -> bool:
+    """Whether a model has under 8B parameters, as far as its name tells."""
+    billions = re.search(r"(\d+(?:\.\d+)?)B\b", model, re.IGNORECASE)
+    return billions is None or float(billions[1]) < 8
 
 
 @ROWS.row(

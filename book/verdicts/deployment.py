@@ -1,14 +1,27 @@
 """Claims made about TurboQuant outside the paper, on memory, speed and where it applies."""
 
+from typing import Any
+
 from book.verdicts.circulation import CHAPTER
 from book.verdicts.distortion import curve, on_vectors
-from book.verdicts.evidence import Evidence, pick
+from book.verdicts.evidence import Evidence, Missing, pick
 from book.verdicts.row import NOT_RUN, REPRODUCED, Finding, Part, judge, listed
 
 ROWS = Part()
 K = 1024
 CROSSING = ("07_speed", "Where the curves cross")
 PLANNED = "The memory planner, which needs a model's shape and no weights."
+
+
+def _timed(result: dict[str, Any], kind: str) -> Any:
+    """One kind of measurement in a speed record. A card that was too small for it has left it empty."""
+    if not result["summary"][kind]:
+        raise Missing(f"the record's `{kind}` timings ran out of memory")
+    return result["summary"][kind]
+
+
+def _machine(result: dict[str, Any]) -> str:
+    return result["hardware"]["gpu"] or f"{result['hardware']['threads']} CPU threads"
 
 
 @ROWS.row(
@@ -58,15 +71,27 @@ def million_tokens(evidence: Evidence) -> Finding:
 )
 def slower(evidence: Evidence) -> Finding:
     result = evidence.record("speed")
-    naive = result["summary"]["naive"]
-    ratio = {name: x["median"] for name, x in naive["speed_up"]["float32"].items()}
+    if result["hardware"]["gpu"]:
+        return _slower_on_a_gpu(result)
+    naive = _timed(result, "naive")
+    first, fused = (x["median"] for x in pick(naive["speed_up"]["float32"], "decode-then-attend", "fused"))
     measured = (
         f"The kernel decides. Against float32 attention, decoding the cache first is "
-        f"{1 / ratio['decode-then-attend']:.0f} times slower, and the fused kernel {ratio['fused']:.1f} "
+        f"{1 / first:.0f} times slower, and the fused kernel {fused:.1f} "
         "times faster."
     )
-    on = f"One layer at {naive['tokens']:,} tokens, on {result['hardware']['threads']} CPU threads."
+    on = f"One layer at {naive['tokens']:,} tokens, on {_machine(result)}."
     return Finding(NOT_RUN, measured, on, "on a GPU")
+
+
+def _slower_on_a_gpu(result: dict[str, Any]) -> Finding:
+    row = min(_timed(result, "decode"), key=lambda row: abs(row["tokens"] - 8 * K))
+    method = result["settings"]["methods"][0]
+    (ratio,) = pick(row["speed_up"]["plain"], method)
+    measured = f"Under `{method}` the model decodes {ratio['median']:.2f} times as fast."
+    on = f"{result['summary']['model']['name']} at {row['tokens']:,} tokens, on {_machine(result)}."
+    rule = "With our kernels, a model decodes more slowly than on the best plain cache, near 8,192 tokens."
+    return Finding(judge(ratio["median"] < 1), measured, on, "on a GPU", rule)
 
 
 @ROWS.row(
@@ -78,11 +103,12 @@ def slower(evidence: Evidence) -> Finding:
 )
 def only_when_large(evidence: Evidence) -> Finding:
     result = evidence.record("speed")
-    rows = result["summary"]["decode"]
+    rows = _timed(result, "decode")
     ratios = [pick(row["speed_up"]["plain"], "mse-3")[0]["median"] for row in rows]
     measured = f"{listed(ratios, '.2f')} times as fast at {listed((x['tokens'] for x in rows), ',')} tokens."
-    on = f"{result['summary']['model']['name']}, on {result['hardware']['threads']} CPU threads."
-    return Finding(judge(ratios[0] <= 1 < ratios[-1], result), measured, on, "on a CPU")
+    on = f"{result['summary']['model']['name']}, on {_machine(result)}."
+    scope = "on a GPU" if result["hardware"]["gpu"] else "on a CPU"
+    return Finding(judge(ratios[0] <= 1 < ratios[-1], result), measured, on, scope)
 
 
 @ROWS.row(
@@ -130,11 +156,16 @@ def benchmarks(evidence: Evidence) -> Finding:
 )
 def eight_times(evidence: Evidence) -> Finding:
     result = evidence.record("speed")
-    step = max(result["summary"]["step"], key=lambda row: (row["tokens"] == 32_768, row["tokens"]))
-    (ratio,) = pick(step["speed_up"]["float32"], "mse-4")
-    measured = f"A whole step of attention on 4-bit codes is {ratio['median']:.1f} times as fast as float32."
-    on = f"One layer at {step['tokens']:,} tokens, on {result['hardware']['threads']} CPU threads."
-    return Finding(NOT_RUN, measured, on, "on a GPU")
+    step = max(_timed(result, "step"), key=lambda row: (row["tokens"] == 32_768, row["tokens"]))
+    dtype = next(iter(step["speed_up"]))  # A CPU is timed against float32 first, and a GPU against one type.
+    (ratio,) = pick(step["speed_up"][dtype], "mse-4")
+    measured = f"A whole step of attention on 4-bit codes is {ratio['median']:.1f} times as fast as {dtype}."
+    on = f"One layer at {step['tokens']:,} tokens, on {_machine(result)}."
+    if not result["hardware"]["gpu"]:
+        return Finding(NOT_RUN, measured, on, "on a GPU")
+    rule = "A step is 8 times as fast as float32, or 4 times as fast as a 16-bit type, with half the bytes."
+    verdict = judge(ratio["median"] >= (8 if dtype == "float32" else 4))
+    return Finding(verdict, measured, on, "for speed, on a GPU", rule)
 
 
 @ROWS.row(

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from book.verdicts.evidence import Evidence, pick
-from book.verdicts.row import REPRODUCED, Finding, Part, judge, listed
+from book.verdicts.row import REPRODUCED, Finding, Part, as_in_paper, judge, listed
 from tq.experiments import paper
 
 THEOREMS, FIGURES = Part(), Part()
@@ -141,7 +141,10 @@ def _figure_3(evidence: Evidence, method: str, quantity: str, quoted: tuple[floa
     ratios = [ours / theirs for ours, theirs in zip(curve(result, method, quantity), quoted, strict=False)]
     holds = all(abs(ratio - 1) <= 0.05 for ratio in ratios)
     measured = f"{listed(ratios, '.2f')} times those values."
-    scope = "on other data" if not holds and (method, quantity) == ("mse", "d_prod") else ""
+    depends_on_data = (method, quantity) == ("mse", "d_prod")
+    scope = "on other data" if depends_on_data and not holds else ""
+    if depends_on_data and as_in_paper(result):
+        return Finding(judge(holds, result), measured, on_vectors(result), note="")
     return Finding(judge(holds, result), measured, on_vectors(result), scope)
 
 

@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tq.course.recorded import all_records
 from tq.course.scoreboard import METADATA_KEY
 from tq.experiments.fetch.sources import digests
+from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.result import combined
 
-FORMAT = 1
+PAPER_MODEL = "Llama-3.1-8B"
+SCALES = ("paper", "gpu", "small")  # The strongest comes first. A `smoke` run is too small to be evidence.
 
 
 class Missing(Exception):
@@ -18,29 +21,49 @@ class Missing(Exception):
 class Evidence:
     """One row's view of a checkout. It notes the command behind everything that the row reads."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.commands: list[str] = []
+    def __init__(self, root: Path, choice: int = 0) -> None:
+        self.root, self.commands = root, list[str]()
+        # An experiment may have several records. This view reads one, and notes how many there were.
+        self.choice, self.choices = choice, 1
 
-    def record(self, name: str) -> dict[str, Any]:
-        path = self.root / "book" / "results" / f"{name}.json"
-        result = _read(path)
-        if result.get("format") != FORMAT:
-            raise ValueError(f"{path} has format {result.get('format')!r}, and the scoreboard reads {FORMAT}")
-        self.commands.append(command_of(result))
-        return result
+    def ranked(self, experiment: str) -> dict[str, dict[str, Any]]:
+        """An experiment's records by name, whatever their files are called, with the strongest first."""
+
+        def rank(name: str) -> tuple[int, bool, bool, bool]:
+            result = found[name]
+            scale = SCALES.index(result["settings"]["scale"])
+            return scale, model_of(result) != PAPER_MODEL, not result["hardware"]["gpu"], name != experiment
+
+        found = {
+            name: result
+            for name, result in all_records(self.root / "book" / "results").items()
+            if result["experiment"] == experiment and result["settings"]["scale"] in SCALES
+        }
+        return {name: found[name] for name in sorted(found, key=rank)}
+
+    def record(self, experiment: str) -> dict[str, Any]:
+        """This view's choice among an experiment's records."""
+        results = [x for name, x in self.ranked(experiment).items() if not _compares_models(name, x)]
+        if not results:
+            raise Missing(f"there is no `{experiment}.json` above the `smoke` scale")
+        self.choices = len(results)
+        self.commands.append(command_of(results[self.choice]))
+        return results[self.choice]
 
     def methods(self, name: str, *wanted: str) -> list[dict[str, Any]]:
         """Some methods' entries in a record's summary."""
         return pick(self.record(name)["summary"]["methods"], *wanted)
 
     def by_model(self, *wanted: str) -> dict[str, list[dict[str, Any]]]:
-        """The same from every quality record that has them, by model."""
+        """The same from each model's strongest quality record that has them."""
+        strongest: dict[str, tuple[str, dict[str, Any]]] = {}
+        for name, result in self.ranked("quality").items():
+            if set(wanted) <= result["summary"]["methods"].keys():
+                strongest.setdefault(model_of(result), (name, result))
         found = {}
-        for path in sorted((self.root / "book" / "results").glob("quality*.json"), key=lambda x: x.stem):
-            if set(wanted) <= _read(path)["summary"]["methods"].keys():
-                result = self.record(path.stem)
-                found[model_of(result)] = pick(result["summary"]["methods"], *wanted)
+        for _, result in sorted(strongest.values()):
+            self.commands.append(command_of(result))
+            found[model_of(result)] = pick(result["summary"]["methods"], *wanted)
         if len(found) < 2:
             raise Missing(f"fewer than two models have a quality record with {' and '.join(wanted)}")
         return found
@@ -64,6 +87,18 @@ class Evidence:
         return [saved[key] for key in wanted]
 
 
+def is_larger(result: dict[str, Any]) -> bool:
+    """Whether a record was made on a GPU, or at a scale above `small`."""
+    scale = result["settings"]["scale"]
+    return scale in SCALES and (scale != "small" or bool(result["hardware"]["gpu"]))
+
+
+def _compares_models(name: str, result: dict[str, Any]) -> bool:
+    """A short quality run on another model counts only in the rows that read `by_model`."""
+    is_extra = result["experiment"] == "quality" and name != "quality" and not is_larger(result)
+    return is_extra and result["settings"]["model"] != DEFAULT_MODEL
+
+
 def command_of(result: dict[str, Any]) -> str:
     """A record's command, without --data if the experiment would fetch the very same files by itself."""
     fetched = digests(result["experiment"], result["settings"]["scale"])
@@ -72,13 +107,14 @@ def command_of(result: dict[str, Any]) -> str:
 
 
 def pick(methods: dict[str, Any], *wanted: str) -> list[Any]:
-    if absent := [name for name in wanted if name not in methods]:
+    if absent := [name for name in wanted if methods.get(name) is None]:
         raise Missing(f"the record leaves out `{absent[0]}`")
     return [methods[name] for name in wanted]
 
 
 def model_of(result: dict[str, Any]) -> str:
-    return result["settings"]["model"].rpartition("/")[2].removesuffix("-Instruct").replace("gpt2", "GPT-2")
+    name = (result["settings"].get("model") or "").rpartition("/")[2]
+    return name.removeprefix("Meta-").removesuffix("-Instruct").replace("gpt2", "GPT-2")
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from book.verdicts import applications, circulation, deployment, distortion, targets
 from book.verdicts.errata import ERRATA, Erratum
-from book.verdicts.evidence import Evidence, Missing
-from book.verdicts.row import NOT_RUN, Finding, Row
+from book.verdicts.evidence import Evidence, Missing, is_larger
+from book.verdicts.row import NOT_RUN, Finding, Row, listed
+from tq.course.recorded import all_records
 
 PARTS = {
     "The paper's theorems": distortion.THEOREMS,
@@ -22,7 +23,7 @@ OPENING = """\
 <!-- Written by `make scoreboard` from book/results and book/verdicts. Edit those, not this page. -->
 
 What has been claimed for TurboQuant, and what we found. Each line leads to its evidence, and the
-[errata](#errata) come last. We ran everything on a CPU, with models smaller than the paper's. A small
+[errata](#errata) come last. We ran everything on a CPU, with models smaller than the paper's{others}. A small
 model's score is never counted as a reproduction of a large one's.
 
 - **Reproduced**: it holds, by proof, arithmetic or measurement.
@@ -43,13 +44,26 @@ def slug(heading: str) -> str:
     return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
 
 
+def findings(row: Row, root: Path) -> list[tuple[Finding, list[str]]]:
+    """A row's finding from each record that bears on it, with the commands behind it.
+
+    The first gives the verdict. It comes from the strongest record that tests the claim, if any does.
+    """
+    found, reasons, choice, choices = [], [], 0, 1
+    while choice < choices:
+        evidence = Evidence(root, choice)
+        try:
+            found.append((row.measure(evidence), list(dict.fromkeys(evidence.commands))))
+        except Missing as reason:
+            reasons.append(reason)
+        choice, choices = choice + 1, evidence.choices
+    found.sort(key=lambda pair: pair[0].verdict == NOT_RUN)
+    return found or [(Finding(NOT_RUN, f"Nothing: {reasons[0]}."), [])]
+
+
 def assess(row: Row, root: Path) -> tuple[Finding, list[str]]:
-    """A row's finding in a checkout, and the commands behind it."""
-    evidence = Evidence(root)
-    try:
-        return row.measure(evidence), list(dict.fromkeys(evidence.commands))
-    except Missing as reason:
-        return Finding(NOT_RUN, f"Nothing: {reason}."), []
+    """The finding that gives a row its verdict, and the commands behind it."""
+    return findings(row, root)[0]
 
 
 def page(root: Path) -> str:
@@ -58,23 +72,36 @@ def page(root: Path) -> str:
         table = [f"| {title} | Verdict |", "|---|---|"]
         details.append(f"## {title}")
         for row in rows:
-            finding, commands = assess(row, root)
-            verdict = f"**{finding.verdict.capitalize()}** {finding.scope}".strip()
+            found = findings(row, root)
+            finding, *others = (finding for finding, _ in found)
+            commands = list(dict.fromkeys(command for _, behind in found for command in behind))
+            verdict, note = _verdict(finding), row.note if finding.note is None else finding.note
             table.append(f"| [{row.title}](#{slug(row.title)}) | {verdict} |")
-            details += [f"### {row.title}", f"{verdict}. {row.note}".strip(), _facts(row, finding)]
+            details += [f"### {row.title}", f"{verdict}. {note}".strip(), _facts(row, finding, others)]
             details += ["\n".join(["```bash", *commands, "```"])] if commands else []
         summary.append("\n".join(table))
     errata = "\n".join(f"{n}. {_erratum(erratum, root)}" for n, erratum in enumerate(ERRATA, 1))
-    parts = [OPENING, "## Verdicts", *summary, DETAILS, *details, "## Errata", errata]
+    parts = [_opening(root), "## Verdicts", *summary, DETAILS, *details, "## Errata", errata]
     return "\n\n".join(parts) + "\n"
 
 
-def _facts(row: Row, finding: Finding) -> str:
+def _opening(root: Path) -> str:
+    records = all_records(root / "book" / "results")
+    larger = [f"`{name}.json`" for name, result in records.items() if is_larger(result)]
+    return OPENING.format(others=f", apart from {listed(larger)}" if larger else "")
+
+
+def _verdict(finding: Finding) -> str:
+    return f"**{finding.verdict.capitalize()}** {finding.scope}".strip()
+
+
+def _facts(row: Row, finding: Finding, others: list[Finding]) -> str:
     facts = {
         "Target" if row in targets.ROWS else "Claimed": row.claimed,
         "Measured": finding.measured,
         "On": finding.on,
-        "Rule": row.rule,
+        "Rule": finding.rule or row.rule,
+        "Other records": " ".join(f"{_verdict(x)}. {x.measured} {x.on}".strip() for x in others),
         "See": f"{_link(*row.section)}.",
     }
     return "\n".join(f"- *{label}:* {text}" for label, text in facts.items() if text)

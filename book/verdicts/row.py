@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from book.verdicts.evidence import Evidence, model_of
+from book.verdicts.evidence import PAPER_MODEL, Evidence, model_of
 
 REPRODUCED, SMALLER, DIFFERS, NOT_RUN = "reproduced", "reproduced at smaller scale", "differs", "not run"
 MET, MISSED = "met", "missed"  # for the book's own targets, which reproduce nothing
@@ -16,6 +16,9 @@ class Finding:
     measured: str
     on: str = ""
     scope: str = ""  # a few words that go wherever the verdict goes
+    # A row's rule and note are written for a small run on a CPU. A finding replaces any that it outgrows.
+    rule: str | None = None
+    note: str | None = None
 
 
 Measure = Callable[[Evidence], Finding]
@@ -48,7 +51,18 @@ def judge(holds: bool, result: dict[str, Any] | None = None) -> str:
     """A claim about an experiment, given its `result`, is reproduced in full only at the paper's scale."""
     if not holds:
         return DIFFERS
-    return REPRODUCED if result is None or result["settings"]["scale"] == "paper" else SMALLER
+    return REPRODUCED if result is None or as_in_paper(result) else SMALLER
+
+
+def as_in_paper(result: dict[str, Any]) -> bool:
+    """Whether a run was at the paper's scale, and on the paper's model if it scores a language model."""
+    scores_a_model = result["experiment"] in ("needle", "longbench", "quality", "agreement")
+    return result["settings"]["scale"] == "paper" and (not scores_a_model or model_of(result) == PAPER_MODEL)
+
+
+def unless_as_in_paper(result: dict[str, Any]) -> str | None:
+    """For `Finding.note`: it drops a note about our smaller setting where that is no longer true."""
+    return "" if as_in_paper(result) else None
 
 
 def listed(items: Iterable[Any], spec: str = "") -> str:
@@ -68,4 +82,9 @@ def rise(method: dict[str, Any]) -> str:
 def on_text(result: dict[str, Any]) -> str:
     """What a quality record ran on."""
     windows = "{windows} windows of {length:,} tokens".format(**result["summary"]["protocol"])
-    return f"{model_of(result)} in {result['settings']['dtype']}, {windows} of WikiText-2."
+    return f"{model_of(result)} in {result['settings']['dtype']}, {windows} of {text_of(result)}."
+
+
+def text_of(result: dict[str, Any]) -> str:
+    files = result["data"]["files"] if result["data"] else ["the sample text"]
+    return "WikiText-2" if files == ["wiki.test.raw"] else listed(files)

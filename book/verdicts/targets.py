@@ -1,7 +1,7 @@
 """The targets that the book set for its own recipes, which go past the paper."""
 
 from book.verdicts.circulation import BY_MODEL
-from book.verdicts.evidence import Evidence, pick
+from book.verdicts.evidence import Evidence, is_larger, model_of, pick
 from book.verdicts.row import MET, MISSED, NOT_RUN, Finding, Part, interval, listed, on_text
 
 ROWS = Part()
@@ -49,7 +49,8 @@ def recipes(evidence: Evidence) -> Finding:
     holds = all(method["kl"]["mean"] < kl and method["bits"] <= bits for method, (kl, bits) in pairs)
     aimed = all(method["kl"]["mean"] < aim for method, aim in zip(methods, RECIPE_AIMS, strict=True))
     measured = "; ".join(f"{interval(x['kl'], '#.2g')} in {x['bits']:.2f} bits" for x in methods) + "."
-    return Finding(MET if holds else MISSED, measured, on_text(result), _aim(holds, aimed))
+    scope = f"on {model_of(result)} {_aim(holds, aimed)}" if is_larger(result) else _aim(holds, aimed)
+    return Finding(MET if holds else MISSED, measured, on_text(result), scope.strip())
 
 
 @ROWS.row(

@@ -1,6 +1,7 @@
 """What the chapters share: the plot style, a model to look inside, and the recorded results."""
 
 from tq.course.figures import show
+from tq.course.further import further_records
 from tq.course.inside import attention_inputs
 from tq.course.playground import playground
 from tq.course.recorded import recorded
@@ -16,6 +17,7 @@ __all__ = [
     "cache_argument",
     "colour",
     "for_scoreboard",
+    "further_records",
     "load_model",
     "pick_device",
     "pick_dtype",

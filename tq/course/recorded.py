@@ -15,3 +15,8 @@ def recorded(name: str) -> dict[str, Any]:
         names = ", ".join(sorted(file.stem for file in FOLDER.glob("*.json")))
         raise FileNotFoundError(f"there is no recorded result {name!r}: the book has {names}")
     return read_result(path)
+
+
+def all_records(folder: Path) -> dict[str, dict[str, Any]]:
+    """Every result file in a folder, by its name without `.json`. Its `experiment` says what it holds."""
+    return {path.stem: read_result(path) for path in sorted(folder.glob("*.json"), key=lambda x: x.stem)}

@@ -1,0 +1,204 @@
+"""A reader's record, dropped into book/results. These are fabricated, and live only in temporary folders."""
+
+import json
+import re
+import shutil
+from copy import deepcopy
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from book.verdicts.applications import FIGURE_4, TABLE_1
+from book.verdicts.page import PARTS, assess, page
+from book.verdicts.row import DIFFERS, NOT_RUN, REPRODUCED, SMALLER
+from tq.course import further
+from tq.course.recorded import all_records
+from tq.experiments.experiment import EXPERIMENTS
+from tq.experiments.harness.settings import Settings
+from tq.experiments.speed.plan import GPU
+from tq.experiments.speed.summary import summarise
+
+ROOT = Path(__file__).parents[1]
+# The released copies stay as they are when the book's records are made anew, or a reader adds to them.
+RELEASED = ROOT / "tests/released/fixtures/results"
+OURS = all_records(RELEASED)
+ROWS = {row.measure.__name__: row for rows in PARTS.values() for row in rows}
+LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
+
+
+@pytest.fixture
+def root(tmp_path):
+    shutil.copytree(RELEASED, tmp_path / "book/results")
+    return tmp_path
+
+
+def drop(root, result, name="mine"):
+    (root / f"book/results/{name}.json").write_text(json.dumps(result))
+
+
+def finding(row, root):
+    return assess(ROWS[row], root)[0]
+
+
+def on_gpu(name, scale="paper", **settings):
+    """One of the book's records, relabelled."""
+    result = deepcopy(OURS[name])
+    result["settings"] |= {"scale": scale, "device": "cuda"} | settings
+    result["hardware"]["gpu"], result["command"] = "Imaginary T4", "the reader's command"
+    return result
+
+
+def without(value, method):
+    """A record as it would be if a method had not been run."""
+    if isinstance(value, dict):
+        return {key: without(item, method) for key, item in value.items() if key != method}
+    if isinstance(value, list):
+        kept = (x for x in value if x != method and not (isinstance(x, dict) and x.get("method") == method))
+        return [without(item, method) for item in kept]
+    return value
+
+
+def gpu_speed(gain, methods=("mse-3", "mse-4"), out_of_memory=()):
+    """What the experiment's own summary makes of a GPU's plan, if codes are `gain` times as fast."""
+
+    def race(ours, plain):
+        samples = {name: [1e-3 / gain] * 3 for name in ours} | {name: [1e-3] * 3 for name in plain}
+        return {"samples": samples, "bytes": dict.fromkeys(samples, 10**6)}
+
+    sdpa = ("float16-folded", "float16-gqa")
+    computed = {"check": {}, "limits": None, "rotations": None, "model": {"layers": 32}}
+    computed["naive"] = race(("decode-then-attend", "fused"), sdpa)
+    computed |= {f"step/{n}": race(methods, sdpa) for n in GPU.step_lengths}
+    computed |= {f"decode/{n}": race(methods, GPU.plain) for n in GPU.decode_lengths}
+    computed |= {name: None for name in computed if name.startswith(out_of_memory)}
+    result = on_gpu("speed", "small", dtype="float16", methods=list(methods))
+    settings = Settings(scale="small", methods=methods, device="cuda", dtype="float16")
+    return result | {"summary": summarise(computed, GPU, settings)}
+
+
+@pytest.mark.parametrize("name", ["speed", "speed-t4", "anything"])
+@pytest.mark.parametrize(
+    ("gain", "slower", "eight_times"), [(0.7, REPRODUCED, DIFFERS), (4.5, DIFFERS, REPRODUCED)]
+)
+def test_a_gpus_timings_decide_the_claims_about_gpus(root, name, gain, slower, eight_times):
+    assert finding("slower", root).verdict == finding("eight_times", root).verdict == NOT_RUN
+    drop(root, gpu_speed(gain), name)
+    assert finding("slower", root).verdict == slower
+    assert finding("eight_times", root).verdict == eight_times
+    assert finding("only_when_large", root).scope == "on a GPU"
+    text = page(root)
+    assert f"apart from `{name}.json`" in text and "None without a GPU" not in text
+    assert ("2 CPU threads." in text.partition("### It helps only")[2]) == (name != "speed")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"out_of_memory": ("decode", "naive", "step")}, {"methods": ("book-3",)}], ids=str
+)
+def test_a_record_that_cannot_judge_a_claim_leaves_it_to_ours(root, changes):
+    before = finding("only_when_large", root)
+    drop(root, gpu_speed(2, **changes))
+    assert finding("only_when_large", root) == before
+    drop(root, gpu_speed(2, **changes), "speed")
+    assert finding("only_when_large", root).verdict == NOT_RUN
+    assert page(root)
+
+
+def test_a_needle_record_at_the_papers_scale_decides_figure_4(root):
+    result = without(on_gpu("needle", model=LLAMA), "book-3")  # That scale runs only the paper's methods.
+    methods = result["summary"]["needle"]["methods"]
+    for name, score in FIGURE_4.items():
+        methods[name]["score"]["mean"] = score
+    methods["paper-3.5"]["change"]["mean"] = 0
+    drop(root, result)
+    assert finding("figure_4", root).verdict == finding("figure_4_pattern", root).verdict == REPRODUCED
+    assert "the reader's command" in page(root) and "says little of the paper's" not in page(root)
+
+
+@pytest.mark.parametrize("scale", ["gpu", "paper"])
+def test_another_model_decides_the_pattern_but_never_reproduces_the_paper(root, scale):
+    result = on_gpu("needle", scale, model="someone/Other-7B")
+    result["summary"]["needle"]["methods"]["paper-3.5"]["change"]["mean"] = 0
+    drop(root, result)
+    pattern = finding("figure_4_pattern", root)
+    assert (pattern.verdict, pattern.scope) == (SMALLER, "on Other-7B")
+    assert finding("figure_4", root).verdict == NOT_RUN
+
+
+def test_a_longbench_record_at_the_papers_scale_decides_table_1(root):
+    drop(root, result := on_gpu("longbench", model=LLAMA))
+    assert finding("table_1", root).verdict == DIFFERS
+    for name, score in TABLE_1.items():
+        result["summary"]["methods"][name]["columns"]["Average"]["score"] = score
+    drop(root, result)
+    assert finding("table_1", root).verdict == REPRODUCED
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [("paper", REPRODUCED), ("gpu", SMALLER), ("smoke", DIFFERS)])
+def test_a_quality_record_decides_by_its_scale(root, scale, verdict):
+    result = on_gpu("quality", scale, model=LLAMA)
+    result["summary"]["methods"]["mse-3"]["perplexity_change"]["mean"] = 0.001
+    drop(root, result)
+    assert finding("lossless", root).verdict == verdict
+    if scale != "smoke":  # That a large model is spared does not count against the claim about small ones.
+        small = finding("small_models", root)
+        assert small.verdict == SMALLER and "Llama-3.1-8B" in small.measured
+
+
+def test_a_recall_record_on_the_papers_data_decides_figure_5(root):
+    result = on_gpu("recall")
+    glove = result["summary"]["sets"]["glove"]
+    for width in glove["bits"].values():
+        width["methods"]["mse"]["recall"][0] = 1
+    result["summary"]["sets"] = {"glove-200": glove}
+    drop(root, result)
+    found = finding("figure_5", root)
+    assert (found.verdict, found.scope) == (REPRODUCED, "on the paper's data")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in OURS if "methods" in OURS[name]["settings"]])
+def test_no_missing_method_stops_the_scoreboard(tmp_path, name):
+    (tmp_path / "book/results").mkdir(parents=True)
+    for method in set(OURS[name]["settings"]["methods"]) - {"full"}:
+        drop(tmp_path, without(on_gpu(name), method))
+        assert page(tmp_path)
+
+
+@pytest.fixture
+def shown(root, monkeypatch):
+    """All that `further_records` displays, as text."""
+    outputs = []
+    monkeypatch.setattr(further, "FOLDER", root / "book/results")
+    monkeypatch.setattr(further, "display", lambda table: outputs.append(table.markdown()))
+    monkeypatch.setattr("tq.course.figures.display", lambda image, caption: outputs.append(image.alt))
+    return outputs
+
+
+def chapter_calls(monkeypatch):
+    """The names that each chapter's cell gives to `further_records`."""
+    calls = []
+    monkeypatch.setattr("tq.course.further_records", lambda *names: calls.append(names))
+    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
+        for cell in nbformat.read(path, as_version=4).cells:
+            if cell.cell_type == "code" and re.search(r"^further_records\(", cell.source, re.MULTILINE):
+                exec(cell.source, {})
+    return calls
+
+
+def test_every_experiment_has_a_chapter_that_draws_its_further_records(monkeypatch):
+    records = all_records(ROOT / "book/results")
+    drawn = {records[name]["experiment"] for names in chapter_calls(monkeypatch) for name in names}
+    assert drawn >= {result["experiment"] for result in OURS.values()} and drawn <= set(EXPERIMENTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OURS)
+def test_a_chapter_draws_a_further_record_and_otherwise_nothing(root, shown, name):
+    drop(root, on_gpu("trellis" if name == "recall" else "recall"), "of-another-experiment")
+    further.further_records(name)
+    assert shown == []
+    drop(root, gpu_speed(2) if name == "speed" else on_gpu(name))
+    further.further_records(name)
+    assert "mine.json" in shown[0] and "Imaginary T4" in shown[0]
+    assert shown[1].startswith("The figure") and shown[-1].startswith("|")
