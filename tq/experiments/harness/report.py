@@ -25,6 +25,8 @@ def write_report(result: dict[str, Any], folder: Path) -> None:
         write_atomically(folder / f"{stem}.tex", table.latex().encode())
     with plt.rc_context():
         use_style()
+        # Publishers ask for 300 dots an inch and for TrueType fonts, which PDF calls type 42.
+        plt.rcParams.update({"savefig.dpi": 300, "pdf.fonttype": 42})
         for stem, figure in experiment.figures(result).items():
             for suffix, metadata in _METADATA.items():
                 image = BytesIO()
