@@ -13,23 +13,23 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .NOTPARALLEL:
 
 # Without -W a failing cell exits 0, and without --all a change to tq executes nothing.
-book: setup
+book: .venv/model.stamp
 	$(BIN)/jupyter-book build . -W -n --keep-going --all
 	@touch _build/book.stamp
 	@echo "The book is built. Open $(CURDIR)/_build/html/index.html in a browser."
 
-pdf: _build/book.stamp
+pdf: .venv/tools.stamp _build/book.stamp
 	$(BIN)/python -m book.print_book _build/html _build/turboquant.pdf
 	@echo "The book is printed: $(CURDIR)/_build/turboquant.pdf"
 
-test-site: _build/book.stamp
+test-site: .venv/tools.stamp _build/book.stamp
 	TQ_SITE=_build/html $(BIN)/pytest tests/site
 
 # These two targets execute the chapters again only if something has changed since the last build.
 _build/book.stamp: $(SOURCES) .venv/model.stamp
 	$(MAKE) book
 
-labs: .venv/installed.stamp
+labs: .venv/tools.stamp
 	$(BIN)/python book/labs/build.py
 
 scoreboard: .venv/installed.stamp
@@ -42,10 +42,10 @@ test: lint setup
 # For use while editing: the quantizers, the cache, the baselines and the CPU kernels, on tiny models.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,codebook packing rotation quantizer qjl outliers trellis)) \
 	tests/kv tests/baselines/test_arithmetic.py tests/kernels/test_cpu.py
-test-quick: .venv/installed.stamp
+test-quick: .venv/tools.stamp
 	$(BIN)/pytest -q -m "not slow and not cuda" $(QUICK)
 
-lint: .venv/installed.stamp
+lint: .venv/tools.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -58,7 +58,7 @@ test-colab: setup .venv-colab/installed.stamp
 	$(COLAB)/python -m pytest tests/kv tests/course
 	$(COLAB)/python -m pytest -p nbval.plugin $(NBVAL) notebooks/06_real_model.ipynb
 
-setup: .venv/model.stamp
+setup: .venv/tools.stamp .venv/model.stamp
 
 # The address reaches the script through the environment, so neither make nor the shell reads it as code.
 override export URL := $(value URL)
@@ -76,13 +76,18 @@ $(BIN)/pip:
 	$(BIN)/pip install -r requirements.txt -e .
 	touch $@
 
+# The book builds without these, some of which have no wheels for every platform.
+.venv/tools.stamp: requirements-test.txt .venv/installed.stamp
+	$(BIN)/pip install -r requirements-test.txt
+	touch $@
+
 # Downloading first keeps progress bars out of the chapters.
 .venv/model.stamp: .venv/installed.stamp
 	$(BIN)/python -c "from tq.course import DEFAULT_MODEL, load_model; load_model(DEFAULT_MODEL, 'cpu', 'auto')"
 	touch $@
 
 # Colab's versions lie in front of .venv, which supplies the rest, so there is no second torch.
-.venv-colab/installed.stamp: requirements-colab.txt .venv/installed.stamp
+.venv-colab/installed.stamp: requirements-colab.txt .venv/tools.stamp
 	$(BIN)/python -m venv --clear --without-pip .venv-colab
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(COLAB)/python $(SITE_PACKAGES))/behind.pth"
 	$(COLAB)/python -m pip install -r requirements-colab.txt -e .

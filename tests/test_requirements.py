@@ -1,0 +1,48 @@
+"""`make book` installs only requirements.txt, so the book must not need what requirements-test.txt adds."""
+
+import re
+import subprocess
+import sys
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+IMPORT = re.compile(r"^(?:import [\w.]+|from [\w.]+ import (?:\([^)]*\)|.+))", re.MULTILINE)
+# The site's theme needs Beautiful Soup, so the book has it too.
+ALSO_IN_THE_BOOK = {"beautifulsoup4"}
+
+
+def pinned(name):
+    return set(re.findall(r"^([\w-]+)==", (ROOT / name).read_text(), re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("target", "installs_tools"),
+    [("book", False), ("scoreboard", False), ("test", True), ("pdf", True), ("labs", True), ("setup", True)],
+)
+def test_only_the_targets_that_need_the_tools_install_them(target, installs_tools):
+    dry_run = ["make", "--dry-run", "--always-make", target]
+    commands = subprocess.run(dry_run, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert "-r requirements.txt" in commands
+    assert ("-r requirements-test.txt" in commands) == installs_tools
+
+
+@pytest.mark.slow
+def test_the_chapters_imports_work_without_the_tools():
+    tools = pinned("requirements-test.txt") - ALSO_IN_THE_BOOK
+    hidden = [module for module, owners in packages_distributions().items() if set(owners) <= tools]
+    assert "faiss" in hidden and not tools & pinned("requirements.txt")
+    cells = [cell for path in ROOT.glob("notebooks/*.ipynb") for cell in nbformat.read(path, 4).cells]
+    imports = {line for cell in cells if cell.cell_type == "code" for line in IMPORT.findall(cell.source)}
+    script = [
+        f"import sys; sys.modules.update(dict.fromkeys({hidden})); sys.path.append('book/_ext')",
+        *sorted(imports),
+        "import book_site, book_slides, book.verdicts.page",
+        "from tq.course import DEFAULT_MODEL, load_model; load_model(DEFAULT_MODEL, 'cpu', 'auto')",
+        "from tq.experiments.experiment import EXPERIMENTS, find; list(map(find, EXPERIMENTS))",
+    ]
+    done = subprocess.run([sys.executable, "-c", "\n".join(script)], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
