@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tq.kv.attention import attend_to_tensors
 from tq.kv.scoring import Scoring
+from tq.kv.sdpa import sdpa
 
 NAME = "tq"
 # These are the keywords that `read_arguments` acts on. `s_aux` is transformers' name for sink logits.
@@ -73,7 +73,7 @@ def attention(
     if isinstance(key, Handle):
         return _through_handle(module, query, key, attention_mask, kwargs), None
     if kwargs.get("softcap") is None and kwargs.get("s_aux") is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+        return sdpa(module, query, key, value, attention_mask, **kwargs), None
     scoring = read_arguments(module, query, key.shape[2], attention_mask, kwargs)
     if scoring.mask is None and query.shape[2] > 1:  # A static cache's prompt is followed by empty places.
         key, value = key[:, :, : query.shape[2]], value[:, :, : query.shape[2]]
@@ -131,4 +131,4 @@ def exact_attention(query: Tensor, keys: Tensor, values: Tensor, scoring: Scorin
     if not scoring.is_plain:
         return attend_to_tensors(query, keys, values, scoring)
     module = SimpleNamespace(num_key_value_groups=query.shape[1] // keys.shape[1], is_causal=True)
-    return sdpa_attention_forward(module, query, keys, values, scoring.mask, scaling=scoring.scaling)[0]
+    return sdpa(module, query, keys, values, scoring.mask, scaling=scoring.scaling)
