@@ -10,6 +10,8 @@ are two bit masks that define the trellis. So although encoding is a search alon
 decode at once.
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -39,6 +41,13 @@ def level_numbers(indices: Tensor, taps: Taps) -> Tensor:
     return numbers
 
 
+@lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _branch_subsets(taps: Taps, device: torch.device) -> Tensor:
+    """Each branch's subset. It is kept, since copying it to a GPU at every step would wait for the GPU."""
+    return torch.tensor([subset(h, taps) for h in range(2 * state_count(taps))], device=device)
+
+
 def search(y: Tensor, levels: Tensor, taps: Taps) -> Tensor:
     """Viterbi's algorithm: (..., count) -> the stored indices whose levels are nearest to each vector."""
     shape, count, states = y.shape, y.shape[-1], state_count(taps)
@@ -50,7 +59,7 @@ def search(y: Tensor, levels: Tensor, taps: Taps) -> Tensor:
 
     # Forward, `cost` is the least squared error of any path into each state. Branch h, of 2 * states, leaves
     # state h >> 1 and enters state h % states, so the branches h and h + states compete for one state.
-    labels = torch.tensor([subset(h, taps) for h in range(2 * states)], device=y.device)
+    labels = _branch_subsets(taps, y.device)
     cost = y.new_full((states, y.shape[1]), torch.inf)
     cost[0] = 0
     high_won = y.new_empty(count, *cost.shape, dtype=torch.bool)

@@ -32,8 +32,12 @@ def angles(level: int) -> Tensor:
 
 
 @lru_cache
-def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Two first angles -> their cosines and sines. Seven upper angles -> each coordinate's radius."""
+def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Three tables, copied to a device once so that no decode step waits for it.
+
+    They hold the cosines and sines of two first angles, each coordinate's radius under seven upper angles,
+    and the boundaries between the angles of levels 2 to 4.
+    """
 
     def unit(level: int, index: Tensor) -> Tensor:
         return torch.stack([angles(level).cos(), angles(level).sin()], -1)[index]
@@ -43,19 +47,22 @@ def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
     radii = torch.ones(2**14, 1)
     for level, index in ((4, upper[:, 6:]), (3, upper[:, 4:6]), (2, upper[:, :4])):
         radii = (radii[..., None] * unit(level, index)).flatten(1)
-    return first.to(device), radii.repeat_interleave(2, 1).to(device)
+    books = torch.stack([angles(level) for level in (2, 3, 4)])
+    edges = (books[:, 1:] + books[:, :-1]) / 2
+    return first.to(device), radii.repeat_interleave(2, 1).to(device), edges.to(device)
 
 
 def encode(y: Tensor) -> Tensor:
     """Rotated vectors (..., dim) -> (..., bytes) uint8: radii, first angles, upper angles."""
     radii, indices = y.float().unflatten(-1, (-1, BLOCK)), []
+    edges = _tables(y.device)[2]
     for level in range(1, 5):
         a, b = radii[..., 0::2].contiguous(), radii[..., 1::2].contiguous()
-        radii, angle, book = torch.hypot(a, b), torch.atan2(b, a), angles(level).to(y.device)
+        radii, angle = torch.hypot(a, b), torch.atan2(b, a)
         if level == 1:
             indices.append((angle * (16 / (2 * math.pi))).floor().long() & 15)
         else:
-            indices.append(torch.bucketize(angle, (book[1:] + book[:-1]) / 2))
+            indices.append(torch.bucketize(angle, edges[level - 2]))
     first = (indices[0][..., 0::2] | indices[0][..., 1::2] << 4).flatten(-2).to(torch.uint8)
     upper = (torch.cat(indices[1:], -1) << torch.arange(0, 14, 2, device=y.device)).sum(-1)
     halves = torch.stack([upper, upper >> 7], -1).flatten(-2)  # `pack` takes at most 8 bits at a time
@@ -67,7 +74,7 @@ def decode(codes: Tensor) -> Tensor:
     blocks = codes.shape[-1] * 8 // 62
     radii, first, halves = codes.split([2 * blocks, 4 * blocks, packed_size(2 * blocks, 7)], -1)
     halves = unpack(halves, 7, 2 * blocks)
-    circle, shares = _tables(codes.device)
+    circle, shares, _ = _tables(codes.device)
     y = embedding(halves[..., 0::2] | halves[..., 1::2] << 7, shares)
     y *= embedding(first.int(), circle).view_as(y)
     return y.mul_(
