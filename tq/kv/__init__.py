@@ -7,4 +7,5 @@
 
 `recipe` says which methods to use, and `centring` and `outliers` are methods that wrap another. `eviction`
 drops tokens from the prompt, `rope` undoes the position encoding, and `models` prepares a model for step 3.
+`sdpa` is the attention of the prompt, and of plain caches.
 """

@@ -49,7 +49,8 @@ def _attend(query: Tensor, rows: slice, read: Reader, first: int, length: int, s
         weight_sum = weight_sum + 1
 
     # A token takes a score for each query. With few queries, its decoded vectors take more room than that.
-    numbers_per_token = batch * query_heads * max(len(query_positions), dim // 4)
+    # A GPU's block may hold twice the usual number of scores, which halves the launches of a long turn.
+    numbers_per_token = batch * query_heads * max(len(query_positions) // (1 if q.is_cpu else 2), dim // 4)
     for tokens in blocks(first, length, numbers_per_token, query.device):
         block = scoring.block(rows, tokens, query_positions, length)
         assert block.mask is not None
