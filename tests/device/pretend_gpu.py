@@ -8,6 +8,7 @@ import gc
 import inspect
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -149,6 +150,7 @@ def pretend_gpu(capability=(7, 5)):
     answers = {
         "get_device_capability": capability,
         "get_device_name": "Pretend GPU",
+        "get_device_properties": SimpleNamespace(total_memory=15 * 2**30),
         "mem_get_info": (15 * 2**30, 15 * 2**30),
         "memory_allocated": 0,
         "max_memory_allocated": 0,
@@ -158,7 +160,8 @@ def pretend_gpu(capability=(7, 5)):
     with pytest.MonkeyPatch.context() as patch:
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
-        patch.setattr(torch.cuda, "synchronize", lambda *args: _wait("synchronize"))
+        for module in (torch.cuda, torch.accelerator):
+            patch.setattr(module, "synchronize", lambda *args: _wait("synchronize"))
         patch.setattr(torch.accelerator, "current_accelerator", lambda **kwargs: torch.device("cuda"))
         patch.setattr(torch.accelerator, "device_count", lambda: 1)
         patch.delitem(COMPILERS, "cuda")
