@@ -33,10 +33,30 @@ class MinMax:
         indices = ((groups - low) / step.where(step > 0, 1)).round().clamp(0, top)
         return torch.cat([pack(indices, self.bits), grid.contiguous().view(torch.uint8)], -1)
 
-    def dequantize(self, codes: Tensor) -> Tensor:
-        """The inverse of `quantize`."""
-        step, low = codes[..., -4:].contiguous().view(self.half).float().chunk(2, -1)
-        return unpack(codes[..., :-4], self.bits, GROUP).float().mul_(step).add_(low)
+    def grid(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes of groups, (..., bytes) -> each one's step and minimum, both (...) float32."""
+        halves = codes.view(self.half)
+        return halves[..., -2].float(), halves[..., -1].float()
+
+
+def _unpack_rows(packed: Tensor, bits: int) -> Tensor:
+    """(..., groups, bytes) -> (..., groups, 32). At 2 and 4 bits it avoids `unpack`'s 8 bytes an index."""
+    if bits == 4:  # A byte is spread over two, with half of its bits in each.
+        x = packed.to(torch.int16, memory_format=torch.contiguous_format)
+        return ((x | x << 4) & 0x0F0F).view(torch.uint8)
+    if bits == 2:  # Halving twice spreads it over four.
+        x = packed.to(torch.int32, memory_format=torch.contiguous_format)
+        x = x | x << 12
+        return ((x | x << 6) & 0x03030303).view(torch.uint8)
+    return unpack(packed, bits, GROUP)
+
+
+def _unpack_columns(packed: Tensor, bits: int) -> Tensor:
+    """(..., groups, bytes) -> (..., 32, groups). It transposes the bytes, which are fewer, where it can."""
+    if 8 % bits:
+        return unpack(packed, bits, GROUP).byte().mT.contiguous()
+    x = packed.mT.contiguous()
+    return torch.stack([(x >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -2).flatten(-3, -2)
 
 
 class Values(MinMax):
@@ -48,7 +68,9 @@ class Values(MinMax):
         return self.quantize(x.unflatten(3, (-1, GROUP))).flatten(3)
 
     def decode(self, codes: Tensor) -> Tensor:
-        return self.dequantize(codes.unflatten(3, (self.dim // GROUP, -1))).flatten(3)
+        groups = codes.unflatten(3, (self.dim // GROUP, -1))
+        (step, low), indices = self.grid(groups), _unpack_rows(groups[..., :-4], self.bits)
+        return indices.float().mul_(step[..., None]).add_(low[..., None]).flatten(3)
 
 
 class Keys(MinMax):
@@ -61,7 +83,8 @@ class Keys(MinMax):
 
     def decode(self, codes: Tensor) -> Tensor:
         groups = codes.reshape(*codes.shape[:2], codes.shape[2] // GROUP, self.dim, -1)
-        return self.dequantize(groups).mT.flatten(2, 3)
+        (step, low), indices = self.grid(groups), _unpack_columns(groups[..., :-4], self.bits)
+        return indices.float().mul_(step[..., None, :]).add_(low[..., None, :]).flatten(2, 3)
 
 
 def recipe(bits: int = 2) -> Recipe:
