@@ -16,6 +16,7 @@ from book.verdicts.row import (
     unless_as_in_paper,
 )
 from tq.experiments import paper
+from tq.experiments.longbench.report import PASS
 
 ROWS = Part()
 CHAPTER = "09_paper_long_context"
@@ -74,7 +75,8 @@ def figure_4_pattern(evidence: Evidence) -> Finding:
     result = evidence.record("needle")
     task, harder = result["summary"]["needle"], result["summary"]["keys"]
     needle, keys = (pick(x["methods"], "paper-3.5")[0]["change"] for x in (task, harder))
-    verdict = judge(needle["mean"] >= -0.02, result) if task["plain_passes"] else NOT_RUN
+    is_evidence = task["plain_passes"] and not task.get("not_evidence")
+    verdict = judge(needle["mean"] >= -0.02, result) if is_evidence else NOT_RUN
     measured = (
         f"The score changes by {interval(needle, '+.2f')}. On our harder task, with {harder['keys']} keys, "
         f"it changes by {interval(keys, '+.2f')}."
@@ -105,7 +107,9 @@ def table_1(evidence: Evidence) -> Finding:
         f"On {model_of(result)} the plain cache averages {ours['full']:.1f}. "
         f"The paired change is {listed(changes)}."
     )
-    if ours["full"] < 15:
+    if reason := summary.get("not_evidence"):
+        measured += f" These scores are not evidence: {reason}."
+    elif ours["full"] < PASS:
         measured += " The plain cache itself fails these tasks, so the scores rank nothing."
     on = (
         f"{model_of(result)} in {result['settings']['dtype']}, {sum(summary['rows'].values()):,} rows of "

@@ -55,6 +55,73 @@ def test_metrics_on_worked_cases(task, reply, answers, expected):
     assert score(task, reply, answers, ["location", "Other location", "Date"]) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("protocol", "reply", "expected"),
+    [
+        (2, " \nHarrow Island", 100),
+        (2, "  Harrow Island  is the place", 100),
+        (2, "Harrow Island\nQuestion: why?", 100),
+        (2, "Harrow Island it is", 66.67),
+        (1, " \nHarrow Island", 0),
+    ],
+)
+def test_a_reply_is_scored_as_its_protocol_says(protocol, reply, expected, flags, monkeypatch):
+    def generate(self, limit, done, plain_tokens):
+        self.logits()
+        ids = byte_tokenizer().encode(reply)
+        stop = next((n for n in range(1, len(ids)) if done(ids[:n])), len(ids))
+        return dict.fromkeys(self.caches, ids[:stop])
+
+    monkeypatch.setattr(longbench.SideBySide, "generate", generate)
+    summary = run("longbench", protocol=protocol, **flags)["summary"]
+    assert summary["methods"]["full"]["scores"]["own"][0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("plain", "control", "verdict"),
+    [
+        ([24, 25], [0, 0], "Not evidence: the plain cache fails"),
+        ([30, 20], [0, 25], "Not evidence: mse-1"),
+        ([30, 20], [30, 20], "Not evidence: mse-1"),
+        ([30, 20], [5, 0], "The plain cache passes"),
+    ],
+)
+def test_the_tables_say_when_they_are_not_evidence(plain, control, verdict, flags, monkeypatch):
+    answer = longbench.LongBench.answer
+
+    def scored(self, example, *arguments):
+        record, row = answer(self, example, *arguments), int(example[-1])
+        return record | {"score": record["score"] | {"full": plain[row], "mse-1": control[row]}}
+
+    monkeypatch.setattr(longbench.LongBench, "answer", scored)
+    tables = longbench.LongBench.tables(run("longbench", **flags))
+    for table in (tables["table1"], tables["longbench_changes"]):
+        assert table.caption.startswith(verdict) and "which is the floor" in table.caption
+
+
+def test_small_prompts_are_whole_shortest_first_and_chats_where_the_benchmark_says(
+    flags, folder, monkeypatch
+):
+    texts = {"triviaqa": sample_text()[:1500], "hotpotqa": sample_text()[:1200], "lcc": "x = 1"}
+    rows = [json.dumps(ROW | {"dataset": task, "context": text}) for task, text in texts.items()]
+    (own := folder / "longbench" / "config" / "own.jsonl").write_text("\n".join(rows))
+    model, tokenizer = longbench.load_model(flags["model"], "cpu", "float32")
+    tokenizer.chat_template = "<{{ messages[0].content }}>{{ enable_thinking }}"
+    prompts, side_by_side = [], longbench.SideBySide
+
+    def watched(model, methods, prompt, seed):
+        prompts.append(tokenizer.decode(prompt))
+        return side_by_side(model, methods, prompt, seed)
+
+    monkeypatch.setattr(longbench, "load_model", lambda *arguments: (model, tokenizer))
+    monkeypatch.setattr(longbench, "SideBySide", watched)
+    summary = run("longbench", "small", data=own, tasks="triviaqa,hotpotqa", **flags)["summary"]
+    assert prompts == [f"<Text: {texts['hotpotqa']}\nWho?>False", f"Text: {texts['triviaqa']}\nWho?"]
+    assert summary["cut_prompts"] == 0
+    summary = run("longbench", "small", data=own, tasks="triviaqa", lengths=200, **flags)["summary"]
+    assert (summary["mean_tokens"], summary["cut_prompts"]) == (200, 1)
+
+
 def test_the_metrics_reproduce_published_scores(data):
     buckets, checked = {"0-4k": (0, 4000), "4-8k": (4000, 8000), "8k+": (8000, np.inf)}, []
     for folder in sorted((data / "longbench" / "oracle").iterdir()):
@@ -107,7 +174,7 @@ def test_own_rows_need_no_templates_and_other_categories_are_marked(flags, tmp_p
     (tmp_path / "own.jsonl").write_bytes(b"\xef\xbb\xbf" + json.dumps(ROW).encode() + b"\r\n\r\n")
     result = run("longbench", out=tmp_path / "out", data=tmp_path / "own.jsonl", **flags)
     assert result["summary"]["rows"] == {"own": 1} and result["summary"]["not_run"] == list(TASKS)
-    assert (tmp_path / "out" / "table1.md").read_text().count("not run") == 2 * len(CATEGORIES)
+    assert (tmp_path / "out" / "table1.md").read_text().count("not run") == 4 * len(CATEGORIES)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import re
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tests.experiments.byte_model import byte_tokenizer, save_byte_model
 from tq.course import recorded
 from tq.experiments.data.haystack import Haystack, word_share
 from tq.experiments.data.sample import sample_text
+from tq.experiments.harness.statistics import sign_test
 from tq.experiments.needle import experiment as needle
 from tq.experiments.runner import run
 
@@ -49,11 +51,11 @@ def test_each_span_is_the_code_hidden_for_its_key(haystack):
 
 def test_a_run_writes_its_files_and_says_that_a_random_model_fails(flags, tmp_path):
     summary = run("needle", out=tmp_path / "out", methods="snapkv,kivi-2", **flags)["summary"]
-    assert list(summary["needle"]["methods"]) == ["full", "snapkv", "kivi-2"]
+    assert list(summary["needle"]["methods"]) == ["full", "snapkv", "kivi-2", "exact", "mse-1"]
     assert summary["needle"]["methods"]["snapkv"]["bits"] == pytest.approx([8] * 6, abs=0.1)
     assert summary["needle"]["methods"]["kivi-2"]["codes_read"] == 6
     assert not summary["needle"]["plain_passes"] and not summary["keys"]["plain_passes"]
-    assert "plain cache fails" in (tmp_path / "out" / "needle_scores.md").read_text()
+    assert "Not evidence: the plain cache fails" in (tmp_path / "out" / "needle_scores.md").read_text()
     assert (tmp_path / "out" / "figure4.pdf").stat().st_size > 1000
 
 
@@ -62,20 +64,17 @@ def test_scores_land_on_the_right_method_cell_and_key(flags, monkeypatch):
         """The plain cache copies perfectly. The other finds only an early needle, and misses one digit."""
 
         def __init__(self, model, methods, prompt, seed):
-            self.tokenizer, self.bits, self.kl = (
-                byte_tokenizer(),
-                {"full": 32, "fp8": 8},
-                {"full": 0, "fp8": 1},
-            )
-            self.text, self.read = self.tokenizer.decode(prompt), {"full": False, "fp8": True}
+            self.tokenizer, self.methods, self.plain_tokens = byte_tokenizer(), methods, []
+            self.bits = self.kl = self.answer_kl = self.read = dict.fromkeys(methods, 1)
+            self.text = self.tokenizer.decode(prompt)
 
-        def generate(self, limit, done):
+        def generate(self, limit, done, plain_tokens):
             found = re.search(r"under a (.*?)\.", self.text)
             ids = self.tokenizer.encode(found[1])
-            return {"full": ids, "fp8": ids if found.start() < 100 else []}
+            return {"full": ids, "fp8": ids if found.start() < 100 else [], "exact": ids, "mse-1": []}
 
         def logits(self, reply):
-            choices = torch.tensor([[*reply, 0], [*reply[:-2], 0, 0, 0]])
+            choices = torch.tensor([[*reply, 0], [*reply[:-2], 0, 0, 0], [*reply, 0], [*reply, 0]])
             return torch.nn.functional.one_hot(choices, 256)
 
     monkeypatch.setattr(needle, "SideBySide", Reader)
@@ -84,6 +83,23 @@ def test_scores_land_on_the_right_method_cell_and_key(flags, monkeypatch):
     assert summary["needle"]["methods"]["fp8"]["scores"][:3] == [1, 1, 1]
     assert summary["needle"]["methods"]["fp8"]["scores"][4:] == [0, 0]
     assert summary["keys"]["methods"]["fp8"]["change"]["mean"] == -1 / 8
+    assert summary["needle"]["not_evidence"] is None and "mse-1" in summary["keys"]["not_evidence"]
+
+    result = run("needle", methods="fp8", tasks="needle", lengths="900,800", rows=3, **flags)
+    assert list(result["summary"]) == ["needle"] and "--lengths 800,900 --rows 3" in result["command"]
+    signs = result["summary"]["needle"]["methods"]["fp8"]["signs"]
+    assert (signs["worse"], signs["better"], signs["p"]) == (6, 0, 2 / 2**6)
+    figure = needle.Needle.figures(result)["figure4"]
+    panel = next(ax for ax in figure.axes if ax.get_title().startswith("fp8"))
+    assert panel.images[0].get_array().tolist() == [[1, 1], [0, 0]]
+    plt.close(figure)
+
+
+@pytest.mark.parametrize("scale", ["small", "paper"])
+def test_there_are_enough_prompts_to_bound_a_loss_by_two_per_cent(scale):
+    size = needle.SIZES[scale]
+    same = np.ones(len(size.lengths) * size.depths * size.rows)
+    assert sign_test(same, same)["worse_at_most"] < 0.02 < sign_test(same[:148], same[:148])["worse_at_most"]
 
 
 def test_bad_settings_are_named(flags, tmp_path):

@@ -77,6 +77,20 @@ def test_a_cache_whose_codes_are_never_read_is_refused(model, make):
         Ablation(Settings(methods=("off",))).compute("0 off")
 
 
+def test_in_16_bits_rounding_is_reported_as_the_floor_and_is_not_taken_for_codes(model):
+    model.to(torch.bfloat16)
+    result = run("quality", methods="mse-4", dtype="bfloat16")
+    methods = result["summary"]["methods"]
+    assert 0 < methods["exact"]["kl"]["mean"] < methods["mse-4"]["kl"]["mean"]
+    assert (
+        f"{methods['exact']['kl']['mean']:.2g}, which is the floor"
+        in Quality.tables(result)["quality"].caption
+    )
+    with pytest.raises(ValueError, match="no codes were scored"):
+        run("quality", methods="mse-4+window=192", dtype="bfloat16")
+    assert run("quality", methods="mse-4+window=191", dtype="bfloat16")
+
+
 def test_other_models_score_the_start_of_the_default_models_windows(tmp_path):
     (text := tmp_path / "wikitext2/wiki.test.raw").parent.mkdir()
     text.write_text(sample_text(), encoding="utf-8")

@@ -63,6 +63,8 @@ class Experiment(ABC):
 
     # A timed experiment refuses to be shared among processes, or resumed on other hardware or threads.
     timed: ClassVar[bool] = False
+    # A folder takes other values of these flags, and keeps its examples. With "methods", define `extend`.
+    may_change: tuple[str, ...] = ()
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -70,9 +72,10 @@ class Experiment(ABC):
     @staticmethod
     @abstractmethod
     def defaults(scale: str) -> dict[str, Any]:
-        """The flags that apply, among model, methods, data, seed, device and dtype, with their defaults.
+        """The flags that apply, among the fields of `Settings`, with their defaults.
 
         Any other flag is refused. None picks the machine's best `device` or `dtype`, and means no `data`.
+        The `dtype` "16-bit" is the device's best on a GPU, and bfloat16 elsewhere.
         """
 
     @abstractmethod
@@ -102,6 +105,14 @@ class Experiment(ABC):
 
         It depends on the id and the settings alone, never on which examples this process did before.
         """
+
+    def is_finished(self, value: Any) -> bool:
+        """Whether a saved example has all that these settings ask for."""
+        return True
+
+    def extend(self, example: str, value: Any) -> Any:
+        """A saved example that is not finished, with what it lacks added and the rest unchanged."""
+        raise NotImplementedError(f"{type(self).__name__} cannot add to a saved example")
 
     @abstractmethod
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 from transformers import Cache, DynamicCache
 
 from tq.baselines import kivi, pyramidkv, snapkv
+from tq.baselines.exact import Exact
 from tq.baselines.fp8 import Fp8
 from tq.baselines.ggml import Ggml
 from tq.baselines.polarquant import PolarQuant
@@ -23,7 +24,7 @@ from tq.experiments.style import GREY, colour
 from tq.kv.cache import TurboQuantCache
 from tq.kv.recipe import BOOK, NAMES, QUANTIZERS, Recipe, as_recipe
 
-FULL = "full"
+FULL, EXACT = "full", "exact"
 OPTIONS = "sinks=N, window=N, centre, centre=off, key_scale=SCALE and value_scale=SCALE"
 
 # "snapkv" and "pyramidkv" keep a quarter of the prompt's tokens, and all later ones, in the model's own
@@ -35,6 +36,7 @@ BASELINES: dict[str, Recipe] = {
     "polarquant": Recipe(PolarQuant, PolarQuant),
     **{f"q{bits}_0": Recipe(partial(Ggml, bits=bits), partial(Ggml, bits=bits)) for bits in (4, 8)},
     "fp8": Recipe(Fp8, Fp8),
+    EXACT: Recipe(Exact, Exact),  # It loses nothing, so its KL from the plain cache is all rounding.
 }
 
 

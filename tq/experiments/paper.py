@@ -3,6 +3,8 @@
 The experiments' reports, the chapters and the scoreboard all read them from this module.
 """
 
+MODEL = "meta-llama/Llama-3.1-8B-Instruct"  # Figure 4 and Table 1 were measured on it.
+
 # Quoted from Theorem 1: Algorithm 1's squared error at one to four bits, to the digits that it prints.
 THEOREM_1 = (0.36, 0.117, 0.03, 0.009)
 

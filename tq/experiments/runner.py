@@ -11,15 +11,17 @@ from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.processes import Processes
 from tq.experiments.harness.report import write_report
 from tq.experiments.harness.result import FORMAT, as_json, checksum, commit, hardware, versions
-from tq.experiments.harness.settings import SCALES, command, published, resolve
-from tq.experiments.harness.store import Store
+from tq.experiments.harness.settings import PROTOCOL, SCALES, command, published, resolve
+from tq.experiments.harness.store import Store, held_protocol
+
+Record = dict[str, Any]  # An example's value, and where it came from.
 
 
 def run(name: str, scale: str = "smoke", out: str | Path | None = None, **flags: Any) -> dict[str, Any]:
     """Run an experiment in this process, with no progress output, and return what its result file holds.
 
-    `flags` are the command's: model, methods, data, seed, device and dtype. With `out`, the run can be
-    resumed and its files are written there. Without it nothing is written.
+    `flags` are the command's, such as model, methods and data. With `out`, the run can be resumed and its
+    files are written there. Without it nothing is written.
     """
     return execute(name, scale, None if out is None else Path(out), flags, Processes(), progress=False)
 
@@ -31,6 +33,8 @@ def execute(
     if scale not in SCALES:
         raise ValueError(f"--scale must be one of {', '.join(SCALES)}, not {scale!r}")
     kind = find(name)
+    if out and "protocol" in kind.defaults(scale) and flags.get("protocol") is None:
+        flags = flags | {"protocol": _protocol_of(out, processes)}
     settings = resolve(name, scale, kind.defaults(scale), flags)
     if processes.count > 1 and kind.timed:
         raise ValueError(
@@ -44,8 +48,8 @@ def execute(
 
     values, data = published(settings, kind.defaults(scale)), checksum(experiment.inputs())
     origin = {"commit": commit(), "versions": versions(), "hardware": hardware(settings.device)}
-    identity = {"experiment": name, **values, "data checksum": data and data["sha256"]}
-    identity |= source_checksums(settings.methods)
+    sources = source_checksums(settings.methods)
+    identity = {"experiment": name, **values, "data checksum": data and data["sha256"], **sources}
     if settings.model and Path(settings.model).is_dir():  # Two folders of one name may hold other weights.
         identity["model folder"] = str(Path(settings.model).resolve())
     if kind.timed:
@@ -53,10 +57,14 @@ def execute(
     if any(other != identity for other in processes.gather(identity)):
         raise ValueError("the processes were given different settings or data: use the same on every machine")
 
-    records = _compute(experiment, Store(out, identity) if out else None, origin, processes, progress)
+    # Where the methods may change, it is each example that remembers the checksums of their modules.
+    own = sources if "methods" in experiment.may_change else {}
+    fixed = {key: value for key, value in identity.items() if key not in (*experiment.may_change, *own)}
+    records = _compute(experiment, Store(out, fixed) if out else None, origin, own, processes, progress)
     summary = experiment.summarise({example: record["value"] for example, record in records.items()})
     # The numbers are credited to what computed them, which after a resume need not be this process.
-    first, *others = {repr(record["origin"]): record["origin"] for record in records.values()}.values()
+    origins = [x for record in records.values() for x in (record["origin"], *record.get("later_origins", ()))]
+    first, *others = {repr(x): x for x in origins}.values()
     result = {"format": FORMAT, "experiment": name, "command": command(name, values), "settings": values}
     result |= first | ({"other_origins": others} if others else {})
     result |= {"data": data, "summary": as_json(summary, "the summary")}
@@ -65,27 +73,68 @@ def execute(
     return result
 
 
+def _protocol_of(out: Path, processes: Processes) -> int | None:
+    """A folder goes on under the protocol that it began with, so that no result mixes two."""
+    protocol = next(filter(None, processes.gather(held_protocol(out))), None)
+    if protocol and protocol < PROTOCOL and processes.rank == 0:
+        notice = f"{out} goes on under protocol {protocol}. For protocol {PROTOCOL}, choose another --out"
+        print(notice, file=sys.stderr)
+    return protocol
+
+
 def _compute(
-    experiment: Experiment, store: Store | None, origin: dict[str, Any], processes: Processes, progress: bool
-) -> dict[str, dict[str, Any]]:
+    experiment: Experiment,
+    store: Store | None,
+    origin: dict[str, Any],
+    sources: dict[str, str],
+    processes: Processes,
+    progress: bool,
+) -> dict[str, Record]:
     """Every example's record, in order. What is left is dealt out afresh, so any number can resume a run."""
     examples = experiment.examples()
     if not examples or len(set(examples)) < len(examples):
         raise ValueError("these settings and data give no examples, or two with the same id")
     records = store.load(examples) if store else {}
-    finished = set().union(*processes.gather(set(records)))
-    share = [example for example in examples if example not in finished][processes.rank :: processes.count]
-    if share:
+
+    def is_finished(example: str) -> bool:
+        return example in records and experiment.is_finished(records[example]["value"])
+
+    def exchange() -> None:
+        for theirs in processes.gather(records):
+            for example, record in theirs.items():
+                if example not in records or _extensions(record) > _extensions(records[example]):
+                    records[example] = record
+                    if store and processes.rank == 0:  # The first machine's folder is then complete.
+                        store.save(example, record)
+
+    exchange()
+    for record in records.values():
+        if edited := [key for key, old in record.get("sources", {}).items() if sources.get(key, old) != old]:
+            raise ValueError(f"the {edited[0]} has changed since its method was run: choose another --out")
+    left = [example for example in examples if not is_finished(example)]
+    if share := left[processes.rank :: processes.count]:
         experiment.prepare()
-    done = len(finished) // processes.count
+    done = (len(examples) - len(left)) // processes.count
     label = f"process {processes.rank}" if processes.count > 1 else None
     for example in tqdm(share, label, done + len(share), initial=done, unit="example", disable=not progress):
-        records[example] = {"value": as_json(experiment.compute(example), example), "origin": origin}
+        records[example] = _record(experiment, example, records.get(example), origin, sources)
         if store:
             store.save(example, records[example])
-    for theirs in processes.gather(records):
-        for example in theirs.keys() - records.keys():
-            records[example] = theirs[example]
-            if store and processes.rank == 0:  # The first machine's folder is then complete by itself.
-                store.save(example, records[example])
+    exchange()
     return {example: records[example] for example in examples}
+
+
+def _record(
+    experiment: Experiment, example: str, old: Record | None, origin: dict[str, Any], sources: dict[str, str]
+) -> Record:
+    """Compute an example, or add to its `old` record."""
+    if old is None:
+        record = {"value": as_json(experiment.compute(example), example), "origin": origin}
+    else:
+        value = as_json(experiment.extend(example, old["value"]), example)
+        record = old | {"value": value, "later_origins": [*old.get("later_origins", ()), origin]}
+    return record | ({"sources": record.get("sources", {}) | sources} if sources else {})
+
+
+def _extensions(record: Record) -> int:
+    return len(record.get("later_origins", ()))

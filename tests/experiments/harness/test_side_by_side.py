@@ -5,7 +5,8 @@ import torch
 
 from tests.tiny import tiny_model, tokens
 from tq.experiments.harness.models import cache_argument
-from tq.experiments.harness.side_by_side import SideBySide, codes_read
+from tq.experiments.harness.reads import codes_read
+from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.methods import bits_per_value, make_cache
 
 METHODS = ["snapkv", "pyramidkv", "kivi-2", "polarquant", "q4_0", "fp8", "paper-3.5", "book-3"]
@@ -62,6 +63,46 @@ def test_replies_are_those_of_generate_though_they_end_at_different_times():
         assert reply == [token for token in expected if token % 5]
 
 
+@pytest.mark.parametrize(
+    ("kind", "methods"),
+    [
+        ("llama", ["exact", "mse-1", "mse-5", "mse-6", "kivi-4", "kivi-6", "book-4", "fp8"]),
+        ("gemma3_text", ["mse-1", "mse-3+window=4", "mse-4+window=4", "mse-5", "mse-6", "fp8"]),
+    ],
+)
+def test_a_method_that_parts_from_the_plain_reply_goes_on_as_it_would_alone(kind, methods):
+    model, prompt = tiny_model(kind, head_dim=32), tokens(250)  # KIVI codes a group of keys at token 256.
+    run = SideBySide(model, methods, prompt[0].tolist(), seed=3)
+    replies = run.generate(12, lambda ids: False)
+    partings = {sum(reply[:n] == replies["full"][:n] for n in range(1, 13)) for reply in replies.values()}
+    assert len(partings) >= (3 if kind == "llama" else 2)
+
+    def on_the_plain_reply(name):
+        text = torch.tensor([[prompt[0, -1], *replies["full"][:-1]]])
+        return model(text, **cache_argument(model, alone(model, name, prompt))).logits[0].log_softmax(-1)
+
+    plain = on_the_plain_reply("full")
+    for name, reply in replies.items():
+        cache = cache_argument(model, alone(model, name, prompt))
+        assert reply == model.generate(prompt, max_new_tokens=12, do_sample=False, **cache)[0, 250:].tolist()
+        kl = (plain.exp() * (plain - on_the_plain_reply(name))).sum(-1).mean().item()
+        assert run.answer_kl[name] == pytest.approx(kl, rel=0.02, abs=1e-6)
+
+
+def test_methods_that_agree_with_the_plain_cache_take_one_call_between_them():
+    model, calls = tiny_model(), []
+    run = SideBySide(model, ["exact", "exact+sinks=1"], tokens(20)[0].tolist())
+    model.register_forward_pre_hook(lambda module, args: calls.append(tuple(args[0].shape)))
+    run.generate(5, lambda ids: False)
+    assert calls == [(1, 1)] * 5 + [(2, 5)]
+
+
+def test_an_earlier_plain_reply_is_kept_to():
+    run = SideBySide(tiny_model(), ["exact"], tokens(20)[0].tolist())
+    replies = run.generate(5, lambda ids: False, [7, 8, 9])
+    assert replies["full"] == run.plain_tokens == [7, 8, 9] != replies["exact"][:3]
+
+
 def test_a_reply_stops_when_it_is_done():
     replies = SideBySide(tiny_model(), ["fp8"], [1, 2, 3]).generate(8, lambda ids: len(ids) == 3)
     assert [len(reply) for reply in replies.values()] == [3, 3]
@@ -77,13 +118,14 @@ def test_a_method_that_read_no_codes_is_refused(name, exact_up_to, dtype):
         run = SideBySide(model, ["mse-3", name], tokens(length)[0].tolist())
         run.logits()
         records.append({"kl": run.kl, "read": run.read})
-    assert codes_read(records) == {"full": 0, "mse-3": 2, name: 1}
+    assert codes_read(records, list(run.caches)) == {"full": 0, "mse-3": 2, name: 1}
     with pytest.raises(ValueError, match=f"{re.escape(name)} kept every prompt exactly"):
-        codes_read(records[:1])
+        codes_read(records[:1], list(run.caches))
 
 
 def test_examples_saved_without_their_reads_are_counted_by_their_kl():
-    assert codes_read([{"kl": {"full": 0, "fp8": kl}} for kl in (0, 1e-9)]) == {"full": 0, "fp8": 1}
+    records = [{"kl": {"full": 0, "fp8": kl}} for kl in (0, 1e-9)]
+    assert codes_read(records, ["full", "fp8"]) == {"full": 0, "fp8": 1}
 
 
 def test_a_cache_that_limits_a_call_is_given_a_long_text_in_pieces():

@@ -105,12 +105,15 @@ def read_templates(path: Path, tasks: list[str]) -> dict[str, str]:
 
 
 def prompt_ids(
-    tokenizer: Any, template: str, row: dict[str, Any], limit: int, chat: bool = False
+    tokenizer: Any, template: str, row: dict[str, Any], limit: int, chat: bool = False, **options: Any
 ) -> list[int]:
-    """The row's prompt, as a chat if asked and the model has one. Past `limit` tokens it loses its middle."""
+    """The row's prompt, as a chat if asked and the model has one. Past `limit` tokens it loses its middle.
+
+    `options` are variables for the chat template.
+    """
     text = re.sub(r"\{(context|input)\}", lambda match: row[match[1]], template)
     if chat := chat and bool(tokenizer.chat_template):
         turns = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, **options)
     ids = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
     return ids if len(ids) <= limit else ids[: limit // 2] + ids[limit // 2 - limit :]

@@ -16,6 +16,11 @@ def first_line(reply: str) -> str:
     return reply.lstrip("\n").partition("\n")[0]
 
 
+def paper_answer(reply: str) -> str:
+    """What the paper's script scores: the stripped reply, up to its first line break or double space."""
+    return reply.strip().partition("\n")[0].partition("  ")[0]
+
+
 def _words(text: str) -> Counter[str]:
     bare = text.lower().translate(str.maketrans("", "", string.punctuation))
     return Counter(re.sub(r"\b(an?|the)\b", " ", bare).split())

@@ -11,6 +11,10 @@ from tq.experiments.harness.models import pick_device, pick_dtype
 
 SCALES = ("smoke", "small", "paper")
 DTYPES = ("float32", "bfloat16", "float16")
+# The version of how `needle` and `longbench` build prompts, score replies and store examples.
+PROTOCOL = 2
+# These flags narrow or widen a scale. Where they are not given, a result does not list them.
+SIZE_FLAGS = ("lengths", "rows", "tasks")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,10 @@ class Settings:
     seed: int = 0
     device: str = "cpu"
     dtype: str = "float32"
+    protocol: int = PROTOCOL
+    lengths: tuple[int, ...] | None = None
+    rows: int | None = None
+    tasks: tuple[str, ...] | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -39,7 +47,13 @@ def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, An
         raise ValueError(f"--{extra[0]} does not apply to {name} at the {scale} scale, which takes {takes}")
     values = defaults | given
     if "methods" in values:
-        values["methods"] = _methods(values["methods"])
+        values["methods"] = _words("method", values["methods"])
+    if values.get("tasks") is not None:
+        values["tasks"] = _words("task", values["tasks"])
+    if values.get("lengths") is not None:
+        values["lengths"] = tuple(sorted({_count("lengths", n) for n in _words("length", values["lengths"])}))
+    if values.get("rows") is not None:
+        values["rows"] = _count("rows", values["rows"])
     if values.get("data") is not None:
         values["data"] = Path(values["data"]).expanduser()
         if not values["data"].exists():
@@ -47,21 +61,35 @@ def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, An
     if "device" in values:
         values["device"] = _device(values["device"] or pick_device())
     if "dtype" in values:
-        dtype = values["dtype"] or pick_dtype(values.get("device", "cpu"))
+        dtype, device = values["dtype"], values.get("device", "cpu")
+        if dtype == "16-bit":  # A GPU's best type has 16 bits already, and on a T4 it is not bfloat16.
+            dtype = None if device.startswith("cuda") else "bfloat16"
+        dtype = dtype or pick_dtype(device)
         values["dtype"] = str(dtype).removeprefix("torch.")
     settings = Settings(scale=scale, **values)
     if settings.dtype not in DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, not {settings.dtype!r}")
     if not isinstance(settings.seed, int) or not 0 <= settings.seed < 2**31:
         raise ValueError(f"--seed must be a whole number from 0 to 2**31 - 1, not {settings.seed!r}")
+    if settings.protocol not in range(1, PROTOCOL + 1):
+        raise ValueError(f"--protocol must be from 1 to {PROTOCOL}, not {settings.protocol!r}")
+    if settings.protocol == 1 and (sized := [flag for flag in SIZE_FLAGS if flag in given]):
+        raise ValueError(f"protocol 1 has fixed sizes, so it takes no --{sized[0]}: start a new --out")
     return settings
 
 
-def _methods(methods: str | list[str] | tuple[str, ...]) -> tuple[str, ...]:
-    text = methods if isinstance(methods, str) else " ".join(methods)
-    if not (names := text.replace(",", " ").split()):
-        raise ValueError("--methods names no method")
-    return tuple(dict.fromkeys(names))
+def _words(noun: str, given: Any) -> tuple[str, ...]:
+    """The distinct items of a list, or of a text with commas or spaces between them."""
+    text = " ".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    if not (words := text.replace(",", " ").split()):
+        raise ValueError(f"--{noun}s names no {noun}")
+    return tuple(dict.fromkeys(words))
+
+
+def _count(flag: str, given: Any) -> int:
+    if not str(given).isdecimal() or int(given) < 1:
+        raise ValueError(f"--{flag} takes whole numbers from 1, not {given!r}")
+    return int(given)
 
 
 def _device(name: str | torch.device) -> str:
@@ -87,9 +115,8 @@ def published(settings: Settings, applicable: dict[str, Any]) -> dict[str, Any]:
         values["data"] = "DATA"
     if settings.model and Path(settings.model).is_dir():
         values["model"] = Path(settings.model).resolve().name
-    if "methods" in values:
-        values["methods"] = list(settings.methods)
-    return values
+    listed = {flag: list(value) if isinstance(value, tuple) else value for flag, value in values.items()}
+    return {flag: value for flag, value in listed.items() if value is not None or flag not in SIZE_FLAGS}
 
 
 def command(name: str, values: dict[str, Any]) -> str:
@@ -97,5 +124,5 @@ def command(name: str, values: dict[str, Any]) -> str:
     words = ["python", "-m", "tq.experiments", name]
     for flag, value in values.items():
         if value is not None:
-            words += [f"--{flag}", ",".join(value) if isinstance(value, list) else str(value)]
+            words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list) else str(value)]
     return shlex.join([*words, "--out", "OUT"])

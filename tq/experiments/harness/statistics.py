@@ -4,7 +4,7 @@ from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.stats import bootstrap
+from scipy.stats import binomtest, bootstrap
 
 
 class Interval(TypedDict):
@@ -31,3 +31,16 @@ def paired_interval(scores: ArrayLike, baseline: ArrayLike, seed: int = 0) -> In
     if np.shape(scores) != np.shape(baseline):
         raise ValueError(f"paired scores must match, not {np.shape(scores)} and {np.shape(baseline)}")
     return mean_interval(np.subtract(scores, baseline, dtype=np.float64), seed)
+
+
+def sign_test(scores: ArrayLike, baseline: ArrayLike) -> dict[str, float]:
+    """In how many pairs the score is worse and better, and the exact two-sided p of so uneven a split.
+
+    `worse_at_most` bounds the share of examples that get worse, with 95% confidence. It still has a width
+    where no pair differs, which the bootstrap's interval does not.
+    """
+    change = np.subtract(scores, baseline)
+    worse, better = int((change < 0).sum()), int((change > 0).sum())
+    p = binomtest(worse, worse + better).pvalue if worse + better else 1
+    bound = binomtest(worse, len(change), alternative="less").proportion_ci().high
+    return {"worse": worse, "better": better, "p": float(p), "worse_at_most": float(bound)}

@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tq.experiments.harness.result import FORMAT, read_result
+from tq.experiments.harness.settings import SIZE_FLAGS
+
+# A folder that was started before one of these flags applied to its experiment ran with this value.
+IMPLIED = {"protocol": 1}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -23,12 +27,19 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def held_protocol(folder: Path) -> int | None:
+    """The protocol of the examples in a folder, if it holds any."""
+    if not (folder / "run.json").is_file() or not any((folder / "examples").glob("*.json")):
+        return None
+    return (IMPLIED | read_result(folder / "run.json"))["protocol"]
+
+
 class Store:
     """Finished examples on disk. Any number of processes may share the folder."""
 
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         """Claim the folder for the run that `identity` describes, or refuse it if it holds another."""
-        self._examples, self._identity = folder / "examples", json.dumps(identity, sort_keys=True)
+        self._examples = folder / "examples"
         claim, result = folder / "run.json", folder / f"{identity['experiment']}.json"
         if folder.is_file():
             raise ValueError(f"--out must be a folder, but {folder} is a file")
@@ -38,21 +49,28 @@ class Store:
         if not claim.exists() or not (result.exists() or any(self._examples.glob("*.json"))):
             folder.mkdir(parents=True, exist_ok=True)
             write_atomically(claim, json.dumps({"format": FORMAT, **identity}, indent=1).encode())
+        # The examples' file names depend on the identity, so it must not gain a flag that the folder lacks.
+        held = read_result(claim)
+        implied = [(flag, value) for flag, value in IMPLIED.items() if flag not in held]
+        identity = {key: value for key, value in identity.items() if (key, value) not in implied}
         # Data are known by their checksum, so a run that began with --data may go on without it, or the
-        # reverse. The examples' file names depend on that flag, so the folder's own value is kept.
-        if "data" in identity and "data" in (held := read_result(claim)):
-            self._identity = json.dumps(identity | {"data": held["data"]}, sort_keys=True)
+        # reverse. For the same reason, the folder's own value of that flag is kept.
+        if "data" in identity and "data" in held:
+            identity["data"] = held["data"]
+        self._identity = json.dumps(identity, sort_keys=True)
         self._check()
         self._examples.mkdir(exist_ok=True)
 
     def _check(self) -> None:
         folder = self._examples.parent
         held = read_result(folder / "run.json")
-        for key, value in json.loads(self._identity).items():
-            if held.get(key) != value:
+        identity = json.loads(self._identity)
+        # A size flag that was not given is not listed, so it may be only the folder that has it.
+        for key in (*identity, *(flag for flag in SIZE_FLAGS if flag in held)):
+            if (there := held.get(key, IMPLIED.get(key))) != (here := identity.get(key)):
                 raise ValueError(
-                    f"{folder} holds a run with other settings or data ({key}: {held.get(key)} there, "
-                    f"{value} here). Repeat that run's command, or choose another --out"
+                    f"{folder} holds a run with other settings or data ({key}: {there} there, "
+                    f"{here} here). Repeat that run's command, or choose another --out"
                 )
 
     def _path(self, example: str) -> Path:

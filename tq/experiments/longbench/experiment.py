@@ -1,10 +1,11 @@
-"""The paper's Table 1: LongBench-E, with greedy replies of which the first line is scored, from 0 to 100.
+"""The paper's Table 1: LongBench-E, with greedy replies scored from 0 to 100 as the paper's script does.
 
 An example is one row, answered through every method's cache. The paper's scale uses no chat template, as its
-authors' script does. Without one the small model often replies with nothing, so the smaller scales follow
+authors' script does. Without one a small model often replies with nothing, so the other scales follow
 the benchmark's own script, which uses one except for few-shot and code tasks.
 """
 
+from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +15,19 @@ from matplotlib.figure import Figure
 
 from tq.experiments import paper
 from tq.experiments.data import longbench as data
-from tq.experiments.data.longbench_tasks import EVERY_TASK, OWN, TASKS, first_line, score
-from tq.experiments.experiment import Experiment, optional
+from tq.experiments.data.longbench_tasks import EVERY_TASK, OWN, TASKS, first_line, paper_answer, score
+from tq.experiments.experiment import optional
 from tq.experiments.harness.dry_run import prepare_model
-from tq.experiments.harness.models import DEFAULT_MODEL, load_model
+from tq.experiments.harness.evidence import CONTROL, objection
+from tq.experiments.harness.models import load_model
+from tq.experiments.harness.on_prompts import OnPrompts, Record, measured
+from tq.experiments.harness.reads import codes_read
 from tq.experiments.harness.settings import Settings
-from tq.experiments.harness.side_by_side import SideBySide, codes_read
-from tq.experiments.harness.statistics import paired_interval
+from tq.experiments.harness.side_by_side import SideBySide
+from tq.experiments.harness.statistics import mean_interval, paired_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.longbench import report
-from tq.experiments.methods import FULL, check_methods, make_cache
+from tq.experiments.methods import FULL, make_cache
 
 
 class Limits(NamedTuple):
@@ -36,28 +40,34 @@ class Limits(NamedTuple):
     summary_rows: int | None = None
 
 
-LIMITS = {"smoke": Limits(512, 8, 8, 2, 1), "small": Limits(1024, 20, 40, None, 4), "paper": Limits()}
+LIMITS = {
+    "smoke": Limits(512, 8, 8, 2, 1),
+    "small": Limits(summary_tokens=64, summary_rows=8),
+    "paper": Limits(),
+}
+PROTOCOL_1_LIMITS = {"small": Limits(1024, 20, 40, None, 4)}
+# Some chat templates make the model reason at length before it answers, and some state today's date.
+CHAT_OPTIONS = {"enable_thinking": False, "strftime_now": date(2025, 4, 28).strftime}
 
 
-class LongBench(Experiment):
-    """Long-context tasks. The plain cache is always run, since every score is compared with it."""
+class LongBench(OnPrompts):
+    """Long-context tasks."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        check_methods(settings.methods)
-        self.methods = list(dict.fromkeys((FULL, *settings.methods)))
-        self.limits = LIMITS[settings.scale]
+        if unknown := [task for task in settings.tasks or () if task not in EVERY_TASK]:
+            raise ValueError(f"there is no task {unknown[0]!r}: --tasks takes {', '.join(EVERY_TASK)}")
+        self.limits = (LIMITS | PROTOCOL_1_LIMITS if settings.protocol == 1 else LIMITS)[settings.scale]
+        if settings.rows:
+            self.limits = self.limits._replace(answer_rows=settings.rows, summary_rows=settings.rows)
+        if settings.lengths:
+            if len(settings.lengths) > 1:
+                raise ValueError("longbench takes one number for --lengths: the tokens of the longest prompt")
+            self.limits = self.limits._replace(prompt_tokens=settings.lengths[0])
 
     @staticmethod
     def defaults(scale: str) -> dict[str, Any]:
-        return {
-            "model": "meta-llama/Llama-3.1-8B-Instruct" if scale == "paper" else DEFAULT_MODEL,
-            "methods": (*paper.TABLE_1, *(("book-2", "book-3", "book-4") if scale == "small" else ())),
-            "data": None,
-            "seed": 0,
-            "device": None,
-            "dtype": "bfloat16" if scale == "small" else None,
-        }
+        return OnPrompts.shared_defaults(scale, list(paper.TABLE_1)) | {"tasks": None}
 
     def needs(self) -> str:
         return (
@@ -73,6 +83,9 @@ class LongBench(Experiment):
     @cached_property
     def rows(self) -> data.Rows:
         rows = data.read_rows(self.files) if self.files else data.sample_rows()
+        if absent := [task for task in self.settings.tasks or () if task not in rows]:
+            raise ValueError(f"these data have no rows of {absent[0]}: --tasks can take {', '.join(rows)}")
+        rows = {task: rows[task] for task in self.settings.tasks or rows}
         for package, tasks in (
             ("rouge", {"gov_report", "multi_news", "samsum"}),
             ("rapidfuzz", {"lcc", "repobench-p"}),
@@ -103,44 +116,52 @@ class LongBench(Experiment):
         prepare_model(model, self.methods[1:], partial(make_cache, model))
 
     def examples(self) -> list[str]:
-        return [f"{task}/{index}" for task, rows in self.rows.items() for index in range(len(rows))]
+        sizes = {
+            f"{task}/{index}": len(row["context"]) + len(row["input"])
+            for task, rows in self.rows.items()
+            for index, row in enumerate(rows)
+        }
+        return sorted(sizes, key=sizes.__getitem__)  # The shortest come first, so a cut run keeps the most.
 
-    def compute(self, example: str) -> dict[str, Any]:
+    def answer(self, example: str, methods: list[str], plain_tokens: list[int] | None) -> Record:
         task, index = example.split("/")
-        row, template, limits = self.rows[task][int(index)], self.templates[task], self.limits
-        model, tokenizer = self.loaded
-        new = (limits.summary_tokens if _is_summary(task) else limits.answer_tokens) or EVERY_TASK[
-            task
-        ].new_tokens
+        row, limits, (model, tokenizer) = self.rows[task][int(index)], self.limits, self.loaded
+        new = limits.summary_tokens if _is_summary(task) else limits.answer_tokens
+        new = new or EVERY_TASK[task].new_tokens
         room = model.config.get_text_config().max_position_embeddings - new
+        room = min(limits.prompt_tokens or room, room)
         chat = self.settings.scale != "paper" and EVERY_TASK[task].category not in ("Few-shot", "Code")
-        prompt = data.prompt_ids(tokenizer, template, row, min(limits.prompt_tokens or room, room), chat)
-        run = SideBySide(model, self.methods, prompt, int(self.rng("rotation", example).integers(2**31)))
+        is_first_protocol = self.settings.protocol == 1
+        options = {} if is_first_protocol else CHAT_OPTIONS
+        prompt = data.prompt_ids(tokenizer, self.templates[task], row, room, chat, **options)
+        run = SideBySide(model, methods, prompt, self.rotation_seed(example))
 
-        def text(ids: list[int]) -> str:
-            return tokenizer.decode(ids, skip_special_tokens=True)
+        def scored(ids: list[int]) -> str:
+            text = tokenizer.decode(ids, skip_special_tokens=True)
+            return first_line(text) if is_first_protocol else paper_answer(text)
 
-        replies = run.generate(new, lambda ids: "\n" in text(ids).lstrip("\n"))
-        lines = {name: first_line(text(ids)) for name, ids in replies.items()}
+        def is_complete(ids: list[int]) -> bool:
+            """Whether no further token could change the part that is scored."""
+            text = tokenizer.decode(ids, skip_special_tokens=True)
+            if is_first_protocol:
+                return "\n" in text.lstrip("\n")
+            return "\n" in text.lstrip() or "  " in text.lstrip()
+
+        lines = {name: scored(ids) for name, ids in run.generate(new, is_complete, plain_tokens).items()}
         scores = {
             name: 100 * score(task, line, row["answers"], row["all_classes"]) for name, line in lines.items()
         }
-        return {
-            "tokens": len(prompt),
-            "reply": lines,
-            "score": scores,
-            "bits": run.bits,
-            "kl": run.kl,
-            "read": run.read,
-        }
+        facts = {"tokens": len(prompt), "at_limit": len(prompt) == room}
+        return facts | {"reply": lines, "score": scores} | measured(run)
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
-        records, tasks = list(computed.values()), np.array([example.split("/")[0] for example in computed])
+        order = [(task, index) for task, rows in self.rows.items() for index in range(len(rows))]
+        records, tasks = [computed[f"{task}/{i}"] for task, i in order], np.array([task for task, _ in order])
         columns = {
             category: [task for task in self.rows if EVERY_TASK[task].category == category]
             for category in dict.fromkeys(EVERY_TASK[task].category for task in self.rows)
         } | {"Average": list(self.rows)}
-        read, methods = codes_read(records), {}
+        read, methods = codes_read(records, self.methods), dict[str, Any]()
         scores = {name: np.array([record["score"][name] for record in records]) for name in self.methods}
         for name in self.methods:
             methods[name] = {
@@ -154,13 +175,21 @@ class LongBench(Experiment):
                 },
                 "scores": {task: scores[name][tasks == task].round(2) for task in self.rows},
             }
-        return {
+            if self.has_controls:
+                kl = np.array([record["answer_kl"][name] for record in records])
+                methods[name]["answer_kl"] = mean_interval(kl)
+                methods[name]["answer_kls"] = {task: kl[tasks == task].round(6) for task in self.rows}
+        summary = {
             "limits": self.limits._asdict(),
             "rows": {task: len(rows) for task, rows in self.rows.items()},
             "not_run": [task for task in TASKS if task not in self.rows],
             "mean_tokens": np.mean([record["tokens"] for record in records]),
-            "methods": methods,
         }
+        if self.has_controls:
+            plain, control = (methods[name]["columns"]["Average"] for name in (FULL, CONTROL))
+            summary["cut_prompts"] = sum(record["at_limit"] for record in records)
+            summary["not_evidence"] = objection(plain["score"] >= report.PASS, control["change"])
+        return summary | {"methods": methods}
 
     @staticmethod
     def figures(result: dict[str, Any]) -> dict[str, Figure]:

@@ -7,10 +7,12 @@ from matplotlib.figure import Figure
 
 from tq.experiments import paper
 from tq.experiments.data.longbench_tasks import TASKS
+from tq.experiments.harness.evidence import floor_note, verdict
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, method_colour, method_label
+from tq.experiments.methods import EXACT, FULL, method_colour, method_label
 
 CATEGORIES = tuple(dict.fromkeys(task.category for task in TASKS.values()))
+PASS = 25  # If the plain cache averages less than this, the tasks test the model and not the caches.
 
 
 def _model(result: dict[str, Any]) -> str:
@@ -38,26 +40,49 @@ def table1(result: dict[str, Any]) -> Table:
     tasks = ", ".join(f"{count} of {task}" for task, count in summary["rows"].items())
     partial = " Categories and the average cover only these tasks." if summary["not_run"] else ""
     caption = f"Measured on {_model(result)}, with all-in bits. Rows: {tasks}.{partial}"
-    return Table(["Method", "Bits", *columns], rows, caption)
+    header = ["Method", "Bits", *columns]
+    if "not_evidence" not in summary:  # A result of protocol 1 has no controls and no KL on the answer.
+        fails = summary["methods"][FULL]["columns"]["Average"]["score"] < PASS
+        reason = "the plain cache fails this task" if fails else "no deliberately bad cache was run"
+        return Table(header, rows, f"{verdict({'not_evidence': reason})} {caption}")
+    for row, (name, method) in zip(rows, summary["methods"].items(), strict=True):
+        row += ["", ""] if name == FULL else [_change(method), f"{method['answer_kl']['mean']:.2g}"]
+    cut = f" Prompts that lost their middle: {summary['cut_prompts']}." if summary["cut_prompts"] else ""
+    return Table([*header, "Change (95% interval)", "KL"], rows, _judged(summary, caption + cut))
+
+
+def _change(method: dict[str, Any]) -> str:
+    return "{mean:+.1f} ({low:+.1f} to {high:+.1f})".format(**method["columns"]["Average"]["change"])
+
+
+def _judged(summary: dict[str, Any], caption: str) -> str:
+    floor = floor_note(summary["methods"][EXACT]["answer_kl"])
+    return f"{verdict(summary)} {caption} KL is in nats a token, on the plain cache's own answer. {floor}"
 
 
 def changes_table(result: dict[str, Any]) -> Table:
     """Each method against the plain cache, by the score and by two steadier measures."""
+    summary = result["summary"]
+    has_controls = "not_evidence" in summary
     rows = [
         [
             name,
             f"{method['bits']:.2f}",
-            "{mean:+.1f} ({low:+.1f} to {high:+.1f})".format(**method["columns"]["Average"]["change"]),
+            _change(method),
             f"{method['same_reply']:.0%}",
-            f"{method['first_token_kl']:.3f}",
+            "{mean:.2g} ({low:.2g} to {high:.2g})".format(**method["answer_kl"])
+            if has_controls
+            else f"{method['first_token_kl']:.3f}",
         ]
-        for name, method in result["summary"]["methods"].items()
+        for name, method in summary["methods"].items()
         if name != FULL
     ]
+    kl = "KL (95% interval)" if has_controls else "KL of the first token"
+    caption = f"Against the plain cache, on {_model(result)}. The bootstrap resamples rows in pairs."
     return Table(
-        ["Method", "Bits", "Change in the average (95% interval)", "Same reply", "KL of the first token"],
+        ["Method", "Bits", "Change in the average (95% interval)", "Same reply", kl],
         rows,
-        f"Against the plain cache, on {_model(result)}. The bootstrap resamples rows in pairs.",
+        _judged(summary, caption) if has_controls else caption,
     )
 
 

@@ -16,14 +16,16 @@ from tq.experiments import paper
 from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.haystack import Haystack, word_share
 from tq.experiments.data.sample import sample_text
-from tq.experiments.experiment import Experiment
 from tq.experiments.harness.dry_run import prepare_model
-from tq.experiments.harness.models import DEFAULT_MODEL, load_model
+from tq.experiments.harness.evidence import CONTROL, objection
+from tq.experiments.harness.models import load_model
+from tq.experiments.harness.on_prompts import OnPrompts, Record, measured
+from tq.experiments.harness.reads import codes_read
 from tq.experiments.harness.settings import Settings
-from tq.experiments.harness.side_by_side import SideBySide, codes_read
-from tq.experiments.harness.statistics import mean_interval, paired_interval
+from tq.experiments.harness.side_by_side import SideBySide
+from tq.experiments.harness.statistics import mean_interval, paired_interval, sign_test
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, check_methods, make_cache
+from tq.experiments.methods import FULL, make_cache
 from tq.experiments.needle import report
 
 KEYS = 8
@@ -38,35 +40,36 @@ class Size(NamedTuple):
     depths: int
     key_length: int
     key_prompts: int
+    rows: int = 1  # The prompts in each cell of the grid.
 
 
+# To claim that a cache loses under 0.02 takes 150 prompts: if it loses on none of n, the share of prompts
+# on which it does is below about 3 / n, with 95% confidence.
 SIZES = {
     "smoke": Size([200, 400], 2, 400, 1),
-    "small": Size([1000, 2000, 4000, 8000], 5, 1000, 20),
+    "small": Size([1000, 2000, 4000, 8000], 5, 1000, 20, rows=8),
     "paper": Size(np.geomspace(4000, 104_000, 15).round().astype(int).tolist(), 10, 32_000, 100),
 }
 
 
-class Needle(Experiment):
-    """Retrieval from a long prompt. The plain cache is always run, since every score is compared with it."""
+class Needle(OnPrompts):
+    """Retrieval from a long prompt."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        check_methods(settings.methods)
-        self.methods = list(dict.fromkeys((FULL, *settings.methods)))
-        self.size = SIZES[settings.scale]
+        if unknown := [task for task in settings.tasks or () if task not in PASS]:
+            raise ValueError(f"there is no task {unknown[0]!r}: --tasks takes {', '.join(PASS)}")
+        self.tasks, size = settings.tasks or tuple(PASS), SIZES[settings.scale]
+        lengths = list(settings.lengths or size.lengths)
+        self.size = size._replace(
+            lengths=lengths,
+            key_length=min(size.key_length, lengths[-1]) if settings.lengths else size.key_length,
+            rows=1 if settings.protocol == 1 else settings.rows or size.rows,
+        )
 
     @staticmethod
     def defaults(scale: str) -> dict[str, Any]:
-        ours = ("book-2", "book-3", "book-4") if scale == "small" else ()
-        return {
-            "model": "meta-llama/Llama-3.1-8B-Instruct" if scale == "paper" else DEFAULT_MODEL,
-            "methods": (*paper.FIGURE_4, *ours),
-            "data": None,
-            "seed": 0,
-            "device": None,
-            "dtype": "bfloat16" if scale == "small" else None,
-        }
+        return OnPrompts.shared_defaults(scale, list(paper.FIGURE_4)) | {"tasks": None}
 
     def needs(self) -> str:
         return (
@@ -88,21 +91,34 @@ class Needle(Experiment):
 
     def prepare(self) -> None:
         model = self.loaded[0]
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if limit and "needle" in self.tasks and self.size.lengths[-1] > limit:
+            raise ValueError(f"the model reads {limit} tokens at most: give --lengths below that")
         prepare_model(model, self.methods[1:], partial(make_cache, model))
 
-    def examples(self) -> list[str]:
-        # The longest come first: if the model or the memory cannot take them, that shows at once.
-        grid = [f"needle/{n}/{depth}" for n in self.size.lengths[::-1] for depth in range(self.size.depths)]
-        return grid + [f"keys/{index}" for index in range(self.size.key_prompts)]
+    def _prompts(self) -> dict[str, dict[str, int]]:
+        """For each task, its examples and their lengths. The needle's follow the heat map's rows."""
+        size = self.size
+        grid = {
+            f"needle/{n}/{depth}" + (f"/{row}" if row else ""): n
+            for depth in range(size.depths)
+            for n in size.lengths
+            for row in range(size.rows)
+        }
+        keys = {f"keys/{index}": size.key_length for index in range(size.key_prompts)}
+        return {task: prompts for task, prompts in (("needle", grid), ("keys", keys)) if task in self.tasks}
 
-    def compute(self, example: str) -> dict[str, Any]:
+    def examples(self) -> list[str]:
+        lengths = {example: n for prompts in self._prompts().values() for example, n in prompts.items()}
+        return sorted(lengths, key=lengths.__getitem__)  # The shortest come first, so a cut run keeps more.
+
+    def answer(self, example: str, methods: list[str], plain_tokens: list[int] | None) -> Record:
         (model, haystack), rng = self.loaded, self.rng(example)
         task, *numbers = example.split("/")
-        seed = int(self.rng("rotation", example).integers(2**31))
         if task == "keys":
             prompt, reply, spans = haystack.several_keys(self.size.key_length, KEYS, rng)
-            run = SideBySide(model, self.methods, prompt, seed)
-            choices = dict(zip(self.methods, run.logits(reply).argmax(-1).tolist(), strict=True))
+            run = SideBySide(model, methods, prompt, self.rotation_seed(example))
+            choices = dict(zip(methods, run.logits(reply).argmax(-1).tolist(), strict=True))
             scores = {name: sum(ids[s] == reply[s] for s in spans) / KEYS for name, ids in choices.items()}
         else:
             # The paper's model gets Fu et al.'s 50 tokens. A small one is given the reply's first words.
@@ -110,24 +126,25 @@ class Needle(Experiment):
             prompt, answer = haystack.needle(
                 int(numbers[0]), int(numbers[1]) / (self.size.depths - 1), rng, lead
             )
-            run = SideBySide(model, self.methods, prompt, seed)
+            run = SideBySide(model, methods, prompt, self.rotation_seed(example))
             limit = len(haystack.encode(f" {answer}")) + 2 if lead else 50
-            replies = run.generate(limit, lambda ids: word_share(decode(ids), answer) == 1)
+            replies = run.generate(limit, lambda ids: word_share(decode(ids), answer) == 1, plain_tokens)
             scores = {name: word_share(decode(ids), answer) for name, ids in replies.items()}
-        return {"score": scores, "bits": run.bits, "kl": run.kl, "read": run.read}
+        return {"score": scores} | measured(run)
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
         size = self.size
-        grid = [computed[f"needle/{n}/{depth}"] for depth in range(size.depths) for n in size.lengths]
-        keys = [computed[f"keys/{index}"] for index in range(size.key_prompts)]
+        shapes: dict[str, dict[str, Any]] = {
+            "needle": {"lengths": size.lengths, "depths": np.linspace(0, 100, size.depths).round()},
+            "keys": {"length": size.key_length, "keys": KEYS},
+        }
         return {
-            "needle": {"lengths": size.lengths, "depths": np.linspace(0, 100, size.depths).round()}
-            | self._task(grid, PASS["needle"]),
-            "keys": {"length": size.key_length, "keys": KEYS} | self._task(keys, PASS["keys"]),
+            task: shapes[task] | self._task([computed[example] for example in prompts], PASS[task])
+            for task, prompts in self._prompts().items()
         }
 
-    def _task(self, records: list[dict[str, Any]], pass_mark: float) -> dict[str, Any]:
-        read, methods = codes_read(records), {}
+    def _task(self, records: list[Record], pass_mark: float) -> dict[str, Any]:
+        read, methods = codes_read(records, self.methods), dict[str, Any]()
         scores = {name: [record["score"][name] for record in records] for name in self.methods}
         for name in self.methods:
             methods[name] = {
@@ -135,18 +152,21 @@ class Needle(Experiment):
                 "change": paired_interval(scores[name], scores[FULL]),
                 "codes_read": read[name],
                 "bits": np.round([record["bits"][name] for record in records], 3),
-                "scores": np.round(scores[name], 4),  # The needle's follow the heat map's rows.
+                "scores": np.round(scores[name], 4),
             }
-        return {
-            "prompts": len(records),
-            "plain_passes": np.mean(scores[FULL]) >= pass_mark,
-            "methods": methods,
-        }
+            if self.has_controls:
+                methods[name]["signs"] = sign_test(scores[name], scores[FULL])
+                methods[name]["answer_kl"] = mean_interval([record["answer_kl"][name] for record in records])
+        passes = bool(np.mean(scores[FULL]) >= pass_mark)
+        judged = {"not_evidence": objection(passes, methods[CONTROL]["change"])} if self.has_controls else {}
+        return {"prompts": len(records), "plain_passes": passes, **judged, "methods": methods}
 
     @staticmethod
     def figures(result: dict[str, Any]) -> dict[str, Figure]:
-        return {"figure4": report.heat_maps(result), "several_keys": report.several_keys(result)}
+        drawn = {"needle": ("figure4", report.heat_maps), "keys": ("several_keys", report.several_keys)}
+        return {stem: draw(result) for task, (stem, draw) in drawn.items() if task in result["summary"]}
 
     @staticmethod
     def tables(result: dict[str, Any]) -> dict[str, Table]:
-        return {"needle_scores": report.needle_table(result), "several_keys": report.keys_table(result)}
+        made = {"needle": ("needle_scores", report.needle_table), "keys": ("several_keys", report.keys_table)}
+        return {stem: make(result) for task, (stem, make) in made.items() if task in result["summary"]}

@@ -7,17 +7,30 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tq.experiments import paper
+from tq.experiments.harness.evidence import floor_note, verdict
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, method_colour, method_label
+from tq.experiments.methods import EXACT, FULL, method_colour, method_label
 
 
 def _model(result: dict[str, Any]) -> str:
     return f"{result['settings']['model'].rpartition('/')[2]} in {result['settings']['dtype']}"
 
 
-def _caveat(task: dict[str, Any]) -> str:
-    return (
-        "" if task["plain_passes"] else " The plain cache fails this task, so it says little of the others."
+def _judged(table: Table, task: dict[str, Any], answer: str) -> Table:
+    """The table with each method's sign test and its KL on `answer`, and with the verdict on the task."""
+    if "not_evidence" not in task:  # A result of protocol 1 has none of these.
+        fails = " The plain cache fails this task, so it says little of the others."
+        return table if task["plain_passes"] else Table(table.header, table.rows, table.caption + fails)
+    rows = []
+    for row, (name, method) in zip(table.rows, task["methods"].items(), strict=True):
+        signs = "{worse}, {better} (p = {p:.2g})".format(**method["signs"])
+        cells = [signs, f"{method['signs']['worse_at_most']:.1%}", f"{method['answer_kl']['mean']:.2g}"]
+        rows.append([*row, *([""] * len(cells) if name == FULL else cells)])
+    return Table(
+        [*table.header, "Prompts worse, better", "Share worse, at most (95%)", "KL"],
+        rows,
+        f"{verdict(task)} {table.caption} KL is in nats a token, on {answer}. "
+        + floor_note(task["methods"][EXACT]["answer_kl"]),
     )
 
 
@@ -34,7 +47,8 @@ def heat_maps(result: dict[str, Any]) -> Figure:
     figure, axes = plt.subplots(rows, 3, figsize=(7.5, 0.8 + height * rows), squeeze=False)
     for ax, name in zip(axes.flat, names, strict=False):
         method, every = task["methods"][name], 1 + len(lengths) // 5
-        image = ax.imshow(np.reshape(method["scores"], (len(depths), -1)), vmin=0, vmax=1, aspect="auto")
+        cells = np.reshape(method["scores"], (len(depths), len(lengths), -1)).mean(-1)
+        image = ax.imshow(cells, vmin=0, vmax=1, aspect="auto")
         ax.set_title(f"{method_label(name)}: {method['score']['mean']:.2f}")
         ax.set_xticks(range(len(lengths))[::every], [f"{n / 1000:.3g}k" for n in lengths[::every]])
         ax.set_yticks(range(len(depths)), [f"{depth:.0f}" for depth in depths])
@@ -77,13 +91,14 @@ def needle_table(result: dict[str, Any]) -> Table:
         ]
         for name, method in task["methods"].items()
     ]
-    return Table(
+    table = Table(
         ["Method", "Bits", "Score", "Change (95% interval)", "Quoted, 8B model"],
         rows,
         f"One needle, {task['prompts']} prompts, {_model(result)}. Bits are all-in, from the shortest prompt "
-        "to the longest. The last column is quoted from the paper, for Llama-3.1-8B-Instruct at 4,000 to "
-        f"104,000 tokens.{_caveat(task)}",
+        "to the longest. The quoted scores are the paper's, for Llama-3.1-8B-Instruct at 4,000 to "
+        "104,000 tokens.",
     )
+    return _judged(table, task, "the plain cache's own answer")
 
 
 def keys_table(result: dict[str, Any]) -> Table:
@@ -93,9 +108,10 @@ def keys_table(result: dict[str, Any]) -> Table:
         [name, f"{np.mean(method['bits']):.2f}", f"{method['score']['mean']:.2f}", _change(name, method)]
         for name, method in task["methods"].items()
     ]
-    return Table(
+    table = Table(
         ["Method", "Bits", "Score", "Change (95% interval)"],
         rows,
         f"{task['prompts']} prompts of {task['length']:,} tokens with {task['keys']} keys each, "
-        f"{_model(result)}. The intervals resample whole prompts.{_caveat(task)}",
+        f"{_model(result)}. The intervals resample whole prompts.",
     )
+    return _judged(table, task, "the right reply")

@@ -20,11 +20,12 @@ from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
+from tq.experiments.harness.reads import compressed_tokens
 from tq.experiments.harness.scoring import kl_and_loss, logits_after_prompt
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.statistics import mean_interval, paired_interval
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, bits_per_value, check_methods, make_cache
+from tq.experiments.methods import EXACT, FULL, bits_per_value, check_methods, make_cache
 from tq.experiments.quality import report
 
 METHODS = (
@@ -45,11 +46,15 @@ class Protocol:
 
 
 class Quality(Experiment):
-    """A method is any name that `make_cache` knows. The plain cache is always run."""
+    """A method is any name that `make_cache` knows. The plain cache is always run.
+
+    In 16 bits the lossless cache is run too. Its KL is all rounding, and is the floor under the others'.
+    """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.methods = list(dict.fromkeys((FULL, *settings.methods)))
+        floor = () if settings.dtype == "float32" else (EXACT,)
+        self.methods = list(dict.fromkeys((FULL, *settings.methods, *floor)))
         for name in self.methods[1:]:
             self.check(name)
         self._plain: dict[int, Tensor] = {}
@@ -132,10 +137,9 @@ class Quality(Experiment):
         elif window not in self._plain:
             self.compute(f"{window} {FULL}")
         plain = self._plain[window]
-        # Rounding in float32 moves a logit by less than this, and 8-bit codes move one by far more.
-        moved = not torch.allclose(logits[-p.block :], plain[-p.block :], rtol=0, atol=1e-3)
-        if name != FULL and not (moved and cache.get_seq_length() == len(ids)):
-            raise ValueError(f"{name} gave the plain cache's logits or lost tokens: no codes were scored")
+        is_idle = name not in (FULL, EXACT) and not compressed_tokens(cache, len(ids) - 1)
+        if is_idle or cache.get_seq_length() != len(ids):
+            raise ValueError(f"{name} kept the whole text exactly or lost tokens: no codes were scored")
         kl, loss = kl_and_loss(logits, plain, targets)
         changed = (logits.argmax(-1) != plain.argmax(-1)).cpu()
         scores = {"kl": kl, "loss": loss, "changed": changed}

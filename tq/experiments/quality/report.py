@@ -5,15 +5,20 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
+from tq.experiments.harness.evidence import floor_note
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import method_label
+from tq.experiments.methods import EXACT, method_colour, method_label
 
 
 def against_bits(methods: dict[str, Any]) -> Figure:
     """KL against bits a value, with 95% intervals."""
     figure, axis = plt.subplots()
     for name, row in methods.items():
-        if (kl := row["kl"])["mean"] > 0:
+        if (kl := row["kl"])["mean"] <= 0:
+            continue
+        if name == EXACT:
+            axis.axhline(kl["mean"], color=method_colour(name), ls=":", label="rounding alone")
+        else:
             spread = [[kl["mean"] - kl["low"]], [kl["high"] - kl["mean"]]]
             axis.errorbar(row["bits"], kl["mean"], spread, fmt="o", label=method_label(name))
     axis.set(xlabel="bits a value, all counted", ylabel="KL (nats a token)", yscale="log")
@@ -35,4 +40,6 @@ def table(result: dict[str, Any]) -> Table:
     ]
     where = "{windows} × {length:,} tokens".format(**result["summary"]["protocol"])
     caption = f"{result['settings']['model']}, {where}. In brackets, 95% intervals."
+    if floor := result["summary"]["methods"].get(EXACT):
+        caption += f" {floor_note(floor['kl'])}"
     return Table(["Method", "Bits a value", "KL", "Perplexity", "Change in perplexity"], rows, caption)

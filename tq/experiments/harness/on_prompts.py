@@ -1,0 +1,70 @@
+"""What `needle` and `longbench` share: an example is one prompt, answered through every method's cache."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from tq.experiments import paper
+from tq.experiments.experiment import Experiment
+from tq.experiments.harness.evidence import CONTROL
+from tq.experiments.harness.models import DEFAULT_MODEL
+from tq.experiments.harness.settings import PROTOCOL, Settings
+from tq.experiments.harness.side_by_side import SideBySide
+from tq.experiments.methods import EXACT, FULL, check_methods
+
+Record = dict[str, Any]  # Each field is a fact about the prompt, or a dict with an entry for each method.
+
+
+class OnPrompts(Experiment):
+    """Beside the methods asked for, it runs the plain cache, a lossless one and a deliberately bad one.
+
+    Protocol 1 has only the first of those. It is kept so that its runs can be finished and repeated.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        check_methods(settings.methods)
+        self.has_controls = settings.protocol > 1
+        controls = (EXACT, CONTROL) if self.has_controls else ()
+        self.methods = list(dict.fromkeys((FULL, *settings.methods, *controls)))
+        self.may_change = ("methods", "rows", "tasks") if self.has_controls else ()
+
+    @staticmethod
+    def shared_defaults(scale: str, methods: Sequence[str]) -> dict[str, Any]:
+        """The defaults, given the methods that the paper compares."""
+        return {
+            "model": paper.MODEL if scale == "paper" else DEFAULT_MODEL,
+            "methods": (*methods, *(("book-2", "book-3", "book-4") if scale == "small" else ())),
+            "data": None,
+            "seed": 0,
+            "device": None,
+            "dtype": "16-bit" if scale == "small" else None,
+            "protocol": PROTOCOL,
+            "lengths": None,
+            "rows": None,
+        }
+
+    @abstractmethod
+    def answer(self, example: str, methods: list[str], plain_tokens: list[int] | None) -> Record:
+        """The record of these methods. `plain_tokens` is what the plain cache wrote, if it has been run."""
+
+    def compute(self, example: str) -> Record:
+        return self.answer(example, self.methods, None)
+
+    def is_finished(self, value: Record) -> bool:
+        return value["score"].keys() >= set(self.methods)
+
+    def extend(self, example: str, value: Record) -> Record:
+        missing = [name for name in self.methods if name not in value["score"]]
+        new = self.answer(example, [FULL, *missing], value["plain_tokens"])
+        return {field: new[field] | old if isinstance(old, dict) else old for field, old in value.items()}
+
+    def rotation_seed(self, example: str) -> int:
+        """Each prompt has rotations of its own, so that a run averages over them."""
+        return int(self.rng("rotation", example).integers(2**31))
+
+
+def measured(run: SideBySide) -> Record:
+    """The fields that every record has, once the prompt is answered."""
+    by_method = {"bits": run.bits, "kl": run.kl, "answer_kl": run.answer_kl, "read": run.read}
+    return {"plain_tokens": run.plain_tokens, **by_method}
