@@ -1,4 +1,4 @@
-"""The command: python -m tq.experiments NAME --scale smoke|small|paper --out DIR, or fetch [NAME]."""
+"""The command: python -m tq.experiments NAME --scale smoke|small|gpu|paper --out DIR, or fetch [NAME]."""
 
 import argparse
 import sys
@@ -29,7 +29,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("name", choices=EXPERIMENTS)
-    add("--scale", choices=SCALES, help="seconds, minutes or the paper's sizes; smoke, but small for speed")
+    add(
+        "--scale",
+        choices=SCALES,
+        help="smoke by default, but small for speed; gpu fits the paper's to your card",
+    )
     add("--out", type=Path, metavar="DIR", help="the folder for this run's files; runs/NAME-SCALE by default")
     add("--model", help="a model's name on the Hub, or its folder")
     add(
@@ -41,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--data", metavar="PATH", help="a data folder, or your own text, JSON Lines or .npy file")
     add("--seed", type=int)
-    add("--device", help="cpu or cuda; by default a GPU where there is one")
+    add("--device", help="cpu or cuda; most experiments default to a GPU where there is one")
     add("--dtype", choices=DTYPES, help="the model's precision; by default the device's best")
     add("--lengths", nargs="+", metavar="TOKENS", help="needle's prompt lengths, or longbench's longest")
     add("--rows", type=int, metavar="N", help="longbench's rows of each task, or needle's prompts a cell")

@@ -34,9 +34,9 @@ class Agreement(Quality):
 
     @property
     def protocol(self) -> Protocol:
-        if self.settings.scale == "smoke":
+        if self.settings.sizes == "smoke":
             return Protocol(2, 80, prompt=64, block=1, stride=512)
-        if self.settings.scale == "paper":
+        if self.settings.sizes == "paper":
             return Protocol(128, 1024, prompt=512, block=1, stride=1024)
         return Protocol(16, 320, block=1, stride=1024)
 

@@ -39,6 +39,7 @@ from typing import Any, ClassVar
 import numpy as np
 from matplotlib.figure import Figure
 
+from tq.experiments.harness.cards import Card
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 
@@ -77,6 +78,11 @@ class Experiment(ABC):
         Any other flag is refused. None picks the machine's best `device` or `dtype`, and means no `data`.
         The `dtype` "16-bit" is the device's best on a GPU, and bfloat16 elsewhere.
         """
+
+    @staticmethod
+    def on_card(card: Card) -> dict[str, Any]:
+        """At the `gpu` scale, the defaults that replace those of `paper` on this card."""
+        return {}
 
     @abstractmethod
     def needs(self) -> str:

@@ -29,10 +29,11 @@ OPTIONS = "sinks=N, window=N, centre, centre=off, key_scale=SCALE and value_scal
 
 # "snapkv" and "pyramidkv" keep a quarter of the prompt's tokens, and all later ones, in the model's own
 # type. That is 4 bits a value in a 16-bit model, and 8 in float32.
+KEPT_SHARE = 0.25
 BASELINES: dict[str, Recipe] = {
     **{f"kivi-{bits}": kivi.recipe(bits) for bits in range(1, 9)},
-    "snapkv": snapkv.recipe(0.25),
-    "pyramidkv": pyramidkv.recipe(0.25),
+    "snapkv": snapkv.recipe(KEPT_SHARE),
+    "pyramidkv": pyramidkv.recipe(KEPT_SHARE),
     "polarquant": Recipe(PolarQuant, PolarQuant),
     **{f"q{bits}_0": Recipe(partial(Ggml, bits=bits), partial(Ggml, bits=bits)) for bits in (4, 8)},
     "fp8": Recipe(Fp8, Fp8),

@@ -7,11 +7,13 @@ from typing import Any
 from tqdm import tqdm
 
 from tq.experiments.experiment import Experiment, find
+from tq.experiments.harness.cards import card_for
+from tq.experiments.harness.models import pick_device
 from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.processes import Processes
 from tq.experiments.harness.report import write_report
 from tq.experiments.harness.result import FORMAT, as_json, checksum, commit, hardware, versions
-from tq.experiments.harness.settings import PROTOCOL, SCALES, command, published, resolve
+from tq.experiments.harness.settings import PROTOCOL, SCALES, checked_device, command, published, resolve
 from tq.experiments.harness.store import Store, held_protocol
 
 Record = dict[str, Any]  # An example's value, and where it came from.
@@ -33,9 +35,10 @@ def execute(
     if scale not in SCALES:
         raise ValueError(f"--scale must be one of {', '.join(SCALES)}, not {scale!r}")
     kind = find(name)
-    if out and "protocol" in kind.defaults(scale) and flags.get("protocol") is None:
+    defaults = _defaults(kind, scale, flags)
+    if out and "protocol" in defaults and flags.get("protocol") is None:
         flags = flags | {"protocol": _protocol_of(out, processes)}
-    settings = resolve(name, scale, kind.defaults(scale), flags)
+    settings = resolve(name, scale, defaults, flags)
     if processes.count > 1 and kind.timed:
         raise ValueError(
             f"{name} measures time, which processes would take from each other: run it with python"
@@ -45,8 +48,10 @@ def execute(
     experiment = kind(settings)
     if scale == "paper" and processes.rank == 0:
         print(f"{name} at the paper's scale needs: {experiment.needs()}", file=sys.stderr, flush=True)
+    if scale == "gpu" and processes.rank == 0:
+        print(f"running: {command(name, published(settings, defaults))}", file=sys.stderr, flush=True)
 
-    values, data = published(settings, kind.defaults(scale)), checksum(experiment.inputs())
+    values, data = published(settings, defaults), checksum(experiment.inputs())
     origin = {"commit": commit(), "versions": versions(), "hardware": hardware(settings.device)}
     sources = source_checksums(settings.methods)
     identity = {"experiment": name, **values, "data checksum": data and data["sha256"], **sources}
@@ -71,6 +76,15 @@ def execute(
     if out and processes.rank == 0:
         write_report(result, out)
     return result
+
+
+def _defaults(kind: type[Experiment], scale: str, flags: dict[str, Any]) -> dict[str, Any]:
+    """The experiment's defaults, which at the `gpu` scale depend on the card."""
+    if scale != "gpu":
+        return kind.defaults(scale)
+    if not (device := checked_device(flags.get("device") or pick_device())).startswith("cuda"):
+        raise ValueError(f"--scale gpu needs a CUDA GPU, and the device is {device}: give --scale small")
+    return kind.defaults("paper") | {"device": device} | kind.on_card(card_for(device))
 
 
 def _protocol_of(out: Path, processes: Processes) -> int | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tq.baselines.base import BaselineCache, CodedLayer
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.cards import Card
 from tq.experiments.harness.models import cache_argument
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
@@ -97,6 +98,10 @@ class StraySinks(Experiment):
     @staticmethod
     def defaults(scale: str) -> dict[str, Any]:
         return {flag: value for flag, value in Quality.defaults(scale).items() if flag != "methods"}
+
+    @staticmethod
+    def on_card(card: Card) -> dict[str, Any]:
+        return Quality.on_card(card)
 
     def needs(self) -> str:
         return "A 24 GB GPU. Downloads 16 GB of weights."

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.encoders import find_encoder
+from tq.experiments.harness.models import wait_for
 from tq.experiments.harness.statistics import mean_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.style import colour
@@ -23,13 +24,13 @@ VECTORS = {"smoke": 512, "small": 2048, "paper": 65536}
 
 
 class Trellis(Experiment):
-    """One state stands for Algorithm 1. Times are of the cache's CPU encoder, rotation included."""
+    """One state stands for Algorithm 1. Times are of the cache's encoder, rotation included."""
 
     timed = True
 
     @staticmethod
     def defaults(scale: str) -> dict[str, Any]:
-        return {"seed": 0}
+        return {"seed": 0, "device": "cpu"}
 
     def needs(self) -> str:
         return "A few minutes of an otherwise idle CPU. Downloads nothing."
@@ -37,7 +38,7 @@ class Trellis(Experiment):
     @property
     def sizes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The dimensions, and the numbers of states."""
-        return ((64,), (1, 4)) if self.settings.scale == "smoke" else ((128, 64), (1, *TAPS))
+        return ((64,), (1, 4)) if self.settings.sizes == "smoke" else ((128, 64), (1, *TAPS))
 
     def examples(self) -> list[str]:
         dims, states = self.sizes
@@ -47,13 +48,14 @@ class Trellis(Experiment):
     def compute(self, example: str) -> Any:
         kind, *numbers = example.split()
         dim, *rest = map(int, numbers)
-        x = torch.from_numpy(self.rng(dim).standard_normal((VECTORS[self.settings.scale], dim), "float32"))
+        x = torch.from_numpy(self.rng(dim).standard_normal((VECTORS[self.settings.sizes], dim), "float32"))
+        x = x.to(self.settings.device)
         if kind == "time":
             return self._times(x)
         bits, states = rest
-        quantizer = self._quantizer(dim, bits, states)
+        quantizer = self._quantizer(dim, bits, states).to(x.device)
         errors = (quantizer.decode(quantizer.encode(x)) - x).square().sum(-1) / x.square().sum(-1)
-        return mean_interval(4**bits * errors.numpy())
+        return mean_interval(4**bits * errors.cpu().numpy())
 
     def _quantizer(self, dim: int, bits: int, states: int) -> Quantizer:
         if states == 1:
@@ -66,13 +68,15 @@ class Trellis(Experiment):
         # The search's time does not depend on where the levels lie, so one trained set serves for all.
         layouts = [plain, *(Layout((replace(smallest.stages[0], taps=TAPS[n]),)) for n in self.sizes[1][1:])]
         backends, encoders = zip(
-            *(find_encoder(Quantizer(layout), x.device) for layout in layouts), strict=True
+            *(find_encoder(Quantizer(layout).to(x.device), x.device) for layout in layouts), strict=True
         )
         best = [float("inf")] * len(layouts)
         for _ in range(7):
             for i, encode in enumerate(encoders):
+                wait_for(x.device)
                 start = time.perf_counter()
                 encode(x)
+                wait_for(x.device)
                 best[i] = min(best[i], 1e6 * (time.perf_counter() - start) / len(x))
         return {"microseconds": best, "backends": backends}
 
@@ -84,7 +88,7 @@ class Trellis(Experiment):
             | {"distortion": {bits: [computed[f"error {dim} {bits} {n}"] for n in states] for bits in BITS}}
             for dim in dims
         }
-        return {"vectors": VECTORS[self.settings.scale], "states": states, "dims": rows}
+        return {"vectors": VECTORS[self.settings.sizes], "states": states, "dims": rows}
 
     @staticmethod
     def figures(result: dict[str, Any]) -> dict[str, Figure]:

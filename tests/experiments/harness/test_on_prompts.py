@@ -92,7 +92,7 @@ def test_a_bad_size_is_named(flags, message):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_small_scale_takes_the_16_bit_type_that_the_device_computes_in(name, monkeypatch):
-    monkeypatch.setattr("tq.experiments.harness.settings._device", str)
+    monkeypatch.setattr("tq.experiments.harness.settings.checked_device", str)
 
     def dtype(device, capability=None):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)

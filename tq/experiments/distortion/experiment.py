@@ -67,7 +67,7 @@ class Distortion(Experiment):
                     f"distortion has no method {method!r}: choose from {', '.join(METHODS)}, "
                     "or give your own as module:name"
                 )
-        self.most_stored, self.most_queries, self.rotations = SIZES[settings.scale]
+        self.most_stored, self.most_queries, self.rotations = SIZES[settings.sizes]
 
     @staticmethod
     def defaults(scale: str) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Distortion(Experiment):
         )
 
     def inputs(self) -> list[Path]:
-        scale, data = self.settings.scale, self.settings.data
+        scale, data = self.settings.sizes, self.settings.data
         if scale == "paper":
             return dbpedia_files(1536, self.most_stored + self.most_queries, data)
         return [] if scale == "smoke" and not data else locate(data, "vectors/openai_1536d*.npy")
@@ -90,7 +90,7 @@ class Distortion(Experiment):
         """Unit stored vectors and unit queries, for each view."""
         if files := self.inputs():
             rows = self.most_stored + self.most_queries
-            vectors = read_vectors(files, rows if self.settings.scale == "paper" else None)
+            vectors = read_vectors(files, rows if self.settings.sizes == "paper" else None)
             if len(vectors) < 10:
                 raise ValueError(f"{files[0]} holds {len(vectors)} vectors, and distortion needs at least 10")
         else:  # A common offset gives these a mean inner product near 0.09, like the paper's.

@@ -310,6 +310,7 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
         "index-time": ("glove-200", "dbpedia-1536", "dbpedia-3072"),
     },
 }
+NEEDS["gpu"] = NEEDS["paper"]
 
 
 def digests(experiment: str, scale: str) -> list[str]:

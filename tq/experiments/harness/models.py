@@ -21,6 +21,12 @@ def pick_dtype(device: str | torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
+def wait_for(device: str | torch.device) -> None:
+    """Return once the device has finished its work, so that a clock read next has timed it."""
+    if torch.device(device).type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
 def load_model(name: str, device: str | torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """A causal language model, frozen for inference, and its tokenizer, from the Hub or a folder."""
     # transformers takes seconds to import, and the experiments on vectors never need it.

@@ -2,17 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tq.experiments import paper
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.cards import total_memory
 from tq.experiments.harness.evidence import CONTROL
+from tq.experiments.harness.memory import Footprint, check_fit, footprint
 from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.settings import PROTOCOL, Settings
 from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.methods import EXACT, FULL, check_methods
 
 Record = dict[str, Any]  # Each field is a fact about the prompt, or a dict with an entry for each method.
+LONGEST_REPLY = 512
 
 
 class OnPrompts(Experiment):
@@ -48,16 +52,55 @@ class OnPrompts(Experiment):
     def answer(self, example: str, methods: list[str], plain_tokens: list[int] | None) -> Record:
         """The record of these methods. `plain_tokens` is what the plain cache wrote, if it has been run."""
 
+    @abstractmethod
+    def tokens_of(self, example: str) -> int:
+        """About how long the prompt is. It must not need the model or its tokenizer."""
+
+    @cached_property
+    def footprint(self) -> Footprint | None:
+        return footprint(self.settings)
+
+    def _peak(self, methods: Sequence[str], tokens: int) -> int:
+        assert self.footprint
+        tokens = min(tokens, self.footprint.context or tokens)
+        return self.footprint.peak(tokens, methods, logits=LONGEST_REPLY * len(methods))
+
+    def check_memory(self) -> None:
+        """Refuse the run unless every method fits beside the plain cache, on the longest prompt."""
+        if self.footprint is None:
+            return
+
+        def peak(tokens: int) -> int:
+            return max(self._peak([FULL, name], tokens) for name in self.methods[1:] or [FULL])
+
+        longest = max(map(self.tokens_of, self.examples()))
+        longest = min(longest, self.footprint.context or longest)
+        check_fit(self.settings, peak, longest, has_lengths=self.has_controls)
+
+    def passes(self, example: str, methods: Sequence[str]) -> list[list[str]]:
+        """These methods in groups whose caches fit in memory together. Each begins with the plain cache."""
+        groups, total, tokens = [[FULL]], total_memory(self.settings.device), self.tokens_of(example)
+        for name in methods:
+            if self.footprint and len(groups[-1]) > 1 and self._peak([*groups[-1], name], tokens) > total:
+                groups.append([FULL])
+            groups[-1].append(name)
+        return groups
+
     def compute(self, example: str) -> Record:
-        return self.answer(example, self.methods, None)
+        first = self.passes(example, self.methods[1:])[0]
+        record = self.answer(example, first, None)
+        return record if self.is_finished(record) else self.extend(example, record)
 
     def is_finished(self, value: Record) -> bool:
         return value["score"].keys() >= set(self.methods)
 
     def extend(self, example: str, value: Record) -> Record:
-        missing = [name for name in self.methods if name not in value["score"]]
-        new = self.answer(example, [FULL, *missing], value["plain_tokens"])
-        return {field: new[field] | old if isinstance(old, dict) else old for field, old in value.items()}
+        for methods in self.passes(example, [name for name in self.methods if name not in value["score"]]):
+            new = self.answer(example, methods, value["plain_tokens"])
+            value = {
+                field: new[field] | old if isinstance(old, dict) else old for field, old in value.items()
+            }
+        return value
 
     def rotation_seed(self, example: str) -> int:
         """Each prompt has rotations of its own, so that a run averages over them."""

@@ -9,7 +9,7 @@ import torch
 
 from tq.experiments.harness.models import pick_device, pick_dtype
 
-SCALES = ("smoke", "small", "paper")
+SCALES = ("smoke", "small", "gpu", "paper")
 DTYPES = ("float32", "bfloat16", "float16")
 # The version of how `needle` and `longbench` build prompts, score replies and store examples.
 PROTOCOL = 2
@@ -32,6 +32,11 @@ class Settings:
     lengths: tuple[int, ...] | None = None
     rows: int | None = None
     tasks: tuple[str, ...] | None = None
+
+    @property
+    def sizes(self) -> str:
+        """The scale whose data and sizes apply. `gpu` has the paper's, less what its defaults cut."""
+        return "paper" if self.scale == "gpu" else self.scale
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -59,7 +64,7 @@ def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, An
         if not values["data"].exists():
             raise FileNotFoundError(f"--data: there is no file or folder {values['data']}")
     if "device" in values:
-        values["device"] = _device(values["device"] or pick_device())
+        values["device"] = checked_device(values["device"] or pick_device())
     if "dtype" in values:
         dtype, device = values["dtype"], values.get("device", "cpu")
         if dtype == "16-bit":  # A GPU's best type has 16 bits already, and on a T4 it is not bfloat16.
@@ -73,6 +78,8 @@ def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, An
         raise ValueError(f"--seed must be a whole number from 0 to 2**31 - 1, not {settings.seed!r}")
     if settings.protocol not in range(1, PROTOCOL + 1):
         raise ValueError(f"--protocol must be from 1 to {PROTOCOL}, not {settings.protocol!r}")
+    if settings.protocol == 1 and scale == "gpu":
+        raise ValueError("protocol 1 has no gpu scale: leave out --protocol, and start a new --out")
     if settings.protocol == 1 and (sized := [flag for flag in SIZE_FLAGS if flag in given]):
         raise ValueError(f"protocol 1 has fixed sizes, so it takes no --{sized[0]}: start a new --out")
     return settings
@@ -92,7 +99,8 @@ def _count(flag: str, given: Any) -> int:
     return int(given)
 
 
-def _device(name: str | torch.device) -> str:
+def checked_device(name: str | torch.device) -> str:
+    """The device's name as torch spells it, provided that this machine has it."""
     try:
         device = torch.device(name)
     except RuntimeError:

@@ -1,5 +1,7 @@
 """The paper's Table 2, seconds to index a set of vectors, with every method on the same CPU threads.
 
+With --device cuda, tq's methods run on the GPU, copying included. faiss and turbovec stay on the CPU.
+
 An example is one method on one shape. It times three things apart: the set-up that needs no data, such as
 drawing a rotation; indexing, which is any training and then rotating and encoding every vector; and, on
 the narrow sets, searching. Nothing is scaled: each figure is for the count of vectors beside it.
@@ -19,6 +21,7 @@ from matplotlib.figure import Figure
 from tq.codebook import lloyd_max
 from tq.experiments.data.vectors import dbpedia_files, glove_files, read_vectors, unit
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.models import wait_for
 from tq.experiments.harness.own_methods import is_own
 from tq.experiments.harness.own_quantizer import try_own
 from tq.experiments.harness.settings import Settings
@@ -49,12 +52,13 @@ QUERIES, K = 200, 10
 REPEATS, PATIENCE = 5, 0.5  # A step is repeated until it has run so many times, or for so many seconds.
 
 
-def seconds(step: Callable[[], object]) -> list[float]:
+def seconds(step: Callable[[], object], device: str = "cpu") -> list[float]:
     """The wall time of each repetition."""
     times: list[float] = []
     while len(times) < REPEATS and sum(times) < PATIENCE:
         start = time.perf_counter()
         step()
+        wait_for(device)
         times.append(time.perf_counter() - start)
     return times
 
@@ -71,13 +75,13 @@ class IndexTime(Experiment):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         check_methods(settings.methods)
-        self.counts, self.files = COUNTS[settings.scale], dict[int, list[Path]]()
+        self.counts, self.files = COUNTS[settings.sizes], dict[int, list[Path]]()
         self._held: dict[int, np.ndarray] = {}
         self._warm: set[tuple[str, int]] = set()
 
     @staticmethod
     def defaults(scale: str) -> dict[str, Any]:
-        return {"methods": METHODS, "data": None, "seed": 0}
+        return {"methods": METHODS, "data": None, "seed": 0, "device": "cpu"}
 
     def needs(self) -> str:
         return (
@@ -92,7 +96,7 @@ class IndexTime(Experiment):
             if count < 256 + QUERIES:
                 raise ValueError(f"{data} holds {count} vectors, and index-time needs {256 + QUERIES}")
             self.counts, self.files = {dim: count - QUERIES}, {dim: [data]}
-        elif self.settings.scale == "paper":
+        elif self.settings.sizes == "paper":
             self.files = {200: glove_files(data)} | {d: dbpedia_files(d, most, data) for d in (1536, 3072)}
         elif data:
             raise ValueError(
@@ -102,7 +106,7 @@ class IndexTime(Experiment):
 
     def prepare(self) -> None:
         for dim in self.counts:
-            try_own(self.settings.methods, dim, _widths(dim))
+            try_own(self.settings.methods, dim, _widths(dim), self.settings.device)
 
     def examples(self) -> list[str]:
         return [
@@ -124,10 +128,11 @@ class IndexTime(Experiment):
     def compute(self, example: str) -> dict[str, Any]:
         width, depth, method = example.split("/")
         dim, bits, seed = int(width), int(depth), self.settings.seed
+        device = self.settings.device
         queries, stored = np.split(self._vectors(dim), [QUERIES])
         # Importing, compiling and starting threads are not timed. A reader's method has run in `prepare`.
         if (method, bits) not in self._warm and not is_own(method):
-            index = make_index(method, 32, bits, seed)
+            index = make_index(method, 32, bits, seed, device)
             index.build(few := unit(self.rng("warm").standard_normal((256, 32))))
             index.search(few, K)
             index.search(few[:1], K)
@@ -135,11 +140,14 @@ class IndexTime(Experiment):
         lloyd_max.cache_clear()  # Otherwise set-up would be free for whichever method came second.
         trained_levels.cache_clear()
         start = time.perf_counter()
-        index = make_index(method, dim, bits, seed)
-        times = {"setup": [time.perf_counter() - start], "index": seconds(partial(index.build, stored))}
+        index = make_index(method, dim, bits, seed, device)
+        times = {
+            "setup": [time.perf_counter() - start],
+            "index": seconds(partial(index.build, stored), device),
+        }
         if dim <= SEARCHED:
-            times["batch"] = seconds(partial(index.search, queries, K))
-            times["single"] = seconds(partial(index.search, queries[:1], K))
+            times["batch"] = seconds(partial(index.search, queries, K), device)
+            times["single"] = seconds(partial(index.search, queries[:1], K), device)
         return {
             "vectors": len(stored),
             "bytes_per_vector": index.bytes_per_vector,

@@ -25,7 +25,9 @@ def _count(methods: dict[str, dict[str, Any]]) -> int:
 
 def _conditions(result: dict[str, Any]) -> str:
     vectors = "" if result["data"] else ", on random unit vectors"
-    return f"Measured with {result['summary']['threads']} threads of {result['hardware']['cpu']}{vectors}."
+    cpu, gpu = result["hardware"]["cpu"], result["hardware"]["gpu"]
+    on_gpu = f" All but faiss's and turbovec's methods ran on {gpu}." if gpu else ""
+    return f"Measured with {result['summary']['threads']} threads of {cpu}{vectors}.{on_gpu}"
 
 
 def table2(result: dict[str, Any], step: str = "index") -> Table:

@@ -17,6 +17,7 @@ from tq.experiments import paper
 from tq.experiments.data import longbench as data
 from tq.experiments.data.longbench_tasks import EVERY_TASK, OWN, TASKS, first_line, paper_answer, score
 from tq.experiments.experiment import optional
+from tq.experiments.harness.cards import Card
 from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.evidence import CONTROL, objection
 from tq.experiments.harness.models import load_model
@@ -57,7 +58,7 @@ class LongBench(OnPrompts):
         super().__init__(settings)
         if unknown := [task for task in settings.tasks or () if task not in EVERY_TASK]:
             raise ValueError(f"there is no task {unknown[0]!r}: --tasks takes {', '.join(EVERY_TASK)}")
-        self.limits = (LIMITS | PROTOCOL_1_LIMITS if settings.protocol == 1 else LIMITS)[settings.scale]
+        self.limits = (LIMITS | PROTOCOL_1_LIMITS if settings.protocol == 1 else LIMITS)[settings.sizes]
         if settings.rows:
             self.limits = self.limits._replace(answer_rows=settings.rows, summary_rows=settings.rows)
         if settings.lengths:
@@ -69,16 +70,20 @@ class LongBench(OnPrompts):
     def defaults(scale: str) -> dict[str, Any]:
         return OnPrompts.shared_defaults(scale, list(paper.TABLE_1)) | {"tasks": None}
 
+    @staticmethod
+    def on_card(card: Card) -> dict[str, Any]:
+        return {"model": card.model, "lengths": [card.longest], "rows": card.rows}
+
     def needs(self) -> str:
         return (
-            "a GPU of 48 GB or more, and days on one: 3,668 long prompts, with every method's cache held at "
-            "once. It downloads 16 GB of gated weights and, unless --data holds them, LongBench's data.zip "
+            "a GPU of 48 GB or more, and days on one: 3,668 long prompts, each through every method. "
+            "It downloads 16 GB of gated weights and, unless --data holds them, LongBench's data.zip "
             "from the Hugging Face Hub and its prompt templates from GitHub."
         )
 
     @cached_property
     def files(self) -> list[Path]:
-        return data.row_files(self.settings.scale, self.settings.data)
+        return data.row_files(self.settings.sizes, self.settings.data)
 
     @cached_property
     def rows(self) -> data.Rows:
@@ -112,16 +117,20 @@ class LongBench(OnPrompts):
         return load_model(self.settings.model, self.settings.device, self.settings.torch_dtype)
 
     def prepare(self) -> None:
+        self.check_memory()
         model = self.loaded[0]
         prepare_model(model, self.methods[1:], partial(make_cache, model))
 
+    def tokens_of(self, example: str) -> int:
+        task, index = example.split("/")
+        row = self.rows[task][int(index)]
+        # Prose takes about four characters a token and code about three. The template and reply add some.
+        tokens = (len(row["context"]) + len(row["input"])) // 3 + 256
+        return min(tokens, self.limits.prompt_tokens or tokens)
+
     def examples(self) -> list[str]:
-        sizes = {
-            f"{task}/{index}": len(row["context"]) + len(row["input"])
-            for task, rows in self.rows.items()
-            for index, row in enumerate(rows)
-        }
-        return sorted(sizes, key=sizes.__getitem__)  # The shortest come first, so a cut run keeps the most.
+        examples = [f"{task}/{index}" for task, rows in self.rows.items() for index in range(len(rows))]
+        return sorted(examples, key=self.tokens_of)  # A run that is cut short then keeps the most.
 
     def answer(self, example: str, methods: list[str], plain_tokens: list[int] | None) -> Record:
         task, index = example.split("/")

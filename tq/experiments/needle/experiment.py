@@ -16,6 +16,7 @@ from tq.experiments import paper
 from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.haystack import Haystack, word_share
 from tq.experiments.data.sample import sample_text
+from tq.experiments.harness.cards import Card
 from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.evidence import CONTROL, objection
 from tq.experiments.harness.models import load_model
@@ -59,7 +60,7 @@ class Needle(OnPrompts):
         super().__init__(settings)
         if unknown := [task for task in settings.tasks or () if task not in PASS]:
             raise ValueError(f"there is no task {unknown[0]!r}: --tasks takes {', '.join(PASS)}")
-        self.tasks, size = settings.tasks or tuple(PASS), SIZES[settings.scale]
+        self.tasks, size = settings.tasks or tuple(PASS), SIZES[settings.sizes]
         lengths = list(settings.lengths or size.lengths)
         self.size = size._replace(
             lengths=lengths,
@@ -71,10 +72,15 @@ class Needle(OnPrompts):
     def defaults(scale: str) -> dict[str, Any]:
         return OnPrompts.shared_defaults(scale, list(paper.FIGURE_4)) | {"tasks": None}
 
+    @staticmethod
+    def on_card(card: Card) -> dict[str, Any]:
+        lengths = np.geomspace(min(4000, card.longest // 4), card.longest, len(SIZES["paper"].lengths))
+        return {"model": card.model, "lengths": lengths.round().astype(int).tolist()}
+
     def needs(self) -> str:
         return (
-            "an 80 GB GPU: at 104,000 tokens the weights take 16 GB, the plain cache 14 GB and each other "
-            "method about 3.5 GB, all at once. It downloads 16 GB of gated weights, and three novels "
+            "an 80 GB GPU: at 104,000 tokens the weights take 16 GB, and the plain and the lossless cache "
+            "14 GB each. It downloads 16 GB of gated weights, and three novels "
             "unless --data names a text of at least 104,000 tokens or a folder that holds books/*.txt."
         )
 
@@ -90,27 +96,32 @@ class Needle(OnPrompts):
         return model, Haystack(tokenizer, text, self.size.lengths[-1])
 
     def prepare(self) -> None:
-        model = self.loaded[0]
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if limit and "needle" in self.tasks and self.size.lengths[-1] > limit:
+        limit = self.footprint and self.footprint.context
+        if limit and max(map(self.tokens_of, self.examples())) > limit:
             raise ValueError(f"the model reads {limit} tokens at most: give --lengths below that")
+        self.check_memory()
+        model = self.loaded[0]
         prepare_model(model, self.methods[1:], partial(make_cache, model))
 
-    def _prompts(self) -> dict[str, dict[str, int]]:
-        """For each task, its examples and their lengths. The needle's follow the heat map's rows."""
+    def tokens_of(self, example: str) -> int:
+        task, number, *_ = example.split("/")
+        return self.size.key_length if task == "keys" else int(number)
+
+    def _prompts(self) -> dict[str, list[str]]:
+        """Each task's examples. The needle's follow the heat map's rows."""
         size = self.size
-        grid = {
-            f"needle/{n}/{depth}" + (f"/{row}" if row else ""): n
+        grid = [
+            f"needle/{n}/{depth}" + (f"/{row}" if row else "")
             for depth in range(size.depths)
             for n in size.lengths
             for row in range(size.rows)
-        }
-        keys = {f"keys/{index}": size.key_length for index in range(size.key_prompts)}
+        ]
+        keys = [f"keys/{index}" for index in range(size.key_prompts)]
         return {task: prompts for task, prompts in (("needle", grid), ("keys", keys)) if task in self.tasks}
 
     def examples(self) -> list[str]:
-        lengths = {example: n for prompts in self._prompts().values() for example, n in prompts.items()}
-        return sorted(lengths, key=lengths.__getitem__)  # The shortest come first, so a cut run keeps more.
+        # The shortest come first, so that a run that is cut short keeps the most.
+        return sorted((x for prompts in self._prompts().values() for x in prompts), key=self.tokens_of)
 
     def answer(self, example: str, methods: list[str], plain_tokens: list[int] | None) -> Record:
         (model, haystack), rng = self.loaded, self.rng(example)

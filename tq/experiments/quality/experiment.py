@@ -15,10 +15,13 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import Cache
 
+from tq.experiments import paper
 from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.cards import Card
 from tq.experiments.harness.dry_run import prepare_model
+from tq.experiments.harness.memory import check_fit, footprint
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.reads import compressed_tokens
 from tq.experiments.harness.scoring import kl_and_loss, logits_after_prompt
@@ -61,9 +64,13 @@ class Quality(Experiment):
 
     @staticmethod
     def defaults(scale: str) -> dict[str, Any]:
-        model = "meta-llama/Llama-3.1-8B-Instruct" if scale == "paper" else DEFAULT_MODEL
+        model = paper.MODEL if scale == "paper" else DEFAULT_MODEL
         methods = ("mse-3", "mse-4") if scale == "smoke" else METHODS
         return {"model": model, "methods": methods, "data": None, "seed": 0, "device": None, "dtype": None}
+
+    @staticmethod
+    def on_card(card: Card) -> dict[str, Any]:
+        return {"model": card.model}
 
     def needs(self) -> str:
         return "A 24 GB GPU. Downloads 16 GB of weights, and WikiText-2 unless --data has 131,073 tokens."
@@ -79,14 +86,14 @@ class Quality(Experiment):
     @property
     def protocol(self) -> Protocol:
         """Other models score the first half of the default model's first two windows, to save time."""
-        if self.settings.scale == "smoke":
+        if self.settings.sizes == "smoke":
             return Protocol(1, 192, prompt=128, block=16)
-        if self.settings.scale == "paper":
+        if self.settings.sizes == "paper":
             return Protocol(32, 4096, stride=4096)
         return Protocol(4, 2048) if self.settings.model == DEFAULT_MODEL else Protocol(2, 1024)
 
     def inputs(self) -> list[Path]:
-        if self.settings.data is None and self.settings.scale == "smoke":
+        if self.settings.data is None and self.settings.sizes == "smoke":
             return []
         return locate(self.settings.data, "wikitext2/wiki.test.raw")
 
@@ -120,6 +127,10 @@ class Quality(Experiment):
         return torch.tensor([first + ids[start : start + p.length + 1 - len(first)] for start in starts])
 
     def prepare(self) -> None:
+        if sizes := footprint(self.settings):
+            # One cache is held at a time, with its logits, the plain cache's, and those of the one before.
+            length = self.protocol.length
+            check_fit(self.settings, lambda n: sizes.peak(n, [FULL], 3 * n), length, has_lengths=False)
         prepare_model(self.model, self.methods[1:], self.cache)
 
     def examples(self) -> list[str]:

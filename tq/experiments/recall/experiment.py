@@ -53,7 +53,7 @@ class Recall(Experiment):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         check_methods(settings.methods)
-        self.most_stored, self.most_queries, self.most_sentences = SIZES[settings.scale]
+        self.most_stored, self.most_queries, self.most_sentences = SIZES[settings.sizes]
         self._held: dict[tuple[str, int], Fold] = {}
 
     @staticmethod
@@ -69,7 +69,7 @@ class Recall(Experiment):
     @cached_property
     def sets(self) -> dict[str, list[Path]]:
         """Each set's files."""
-        scale, data = self.settings.scale, self.settings.data
+        scale, data = self.settings.sizes, self.settings.data
         if data and data.is_file():
             return {"own": [data]}
         if scale == "paper":

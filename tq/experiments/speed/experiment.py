@@ -13,6 +13,7 @@ import torch
 from matplotlib.figure import Figure
 
 from tq.experiments.experiment import Experiment
+from tq.experiments.harness.cards import total_memory
 from tq.experiments.harness.encoders import quiet_fallback
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.own_methods import naming_failures
@@ -22,7 +23,7 @@ from tq.experiments.methods import FULL, is_recipe, parse_recipe
 from tq.experiments.speed import machine, report
 from tq.experiments.speed.layer import LayerBench
 from tq.experiments.speed.model import ModelBench, random_llama
-from tq.experiments.speed.plan import plan_for
+from tq.experiments.speed.plan import plan_for, within
 from tq.experiments.speed.summary import summarise
 
 
@@ -45,6 +46,9 @@ class Speed(Experiment):
                     "here are filled with random keys and values"
                 )
         self.plan = plan_for(settings.scale, settings.device)
+        if settings.device.startswith("cuda") and not settings.model:
+            memory, itemsize = total_memory(settings.device), settings.torch_dtype.itemsize
+            self.plan = within(self.plan, memory, itemsize, len(settings.methods))
         families = groupby(self.plan.recipes, lambda name: name.rstrip("0123456789.-"))
         self.families = {family: list(names) for family, names in families}
 

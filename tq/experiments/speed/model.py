@@ -29,7 +29,7 @@ from tq.experiments.harness.settings import Settings
 from tq.experiments.methods import parse_recipe
 from tq.experiments.speed.clock import now, peak_above, seconds, settle, take_turns
 from tq.experiments.speed.layer import folded_sdpa
-from tq.experiments.speed.plan import TRIAL_LENGTH, Plan
+from tq.experiments.speed.plan import TRIAL_LENGTH, Plan, layers_that_fit
 from tq.kv.cache import TurboQuantCache
 from tq.kv.interface import NAME, attention
 from tq.kv.models import select_attention
@@ -69,10 +69,7 @@ def random_llama(shape: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
     """A model that needs no download. A GPU gets as many of its layers as fit in half its free memory."""
     config = LlamaConfig(**shape)
     if device.startswith("cuda"):
-        width = config.hidden_size
-        room = torch.cuda.mem_get_info(device)[0] / 2 / dtype.itemsize - 2 * config.vocab_size * width
-        layer = width * (4 * width + 3 * config.intermediate_size)  # Grouped heads need a little less.
-        config.num_hidden_layers = max(min(config.num_hidden_layers, int(room / layer)), 1)
+        config.num_hidden_layers = layers_that_fit(shape, torch.cuda.mem_get_info(device)[0], dtype.itemsize)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
 

@@ -119,3 +119,34 @@ def plan_for(scale: str, device: str) -> Plan:
     """The paper has no such experiment, so its scale is the same as `small`."""
     plan = GPU if device.startswith("cuda") else CPU
     return replace(plan, **_SMOKE) if scale == "smoke" else plan
+
+
+def layers_that_fit(shape: dict[str, Any], memory: float, itemsize: int) -> int:
+    """How many of a random model's layers fit in half of `memory` bytes."""
+    layers = int((memory / 2 / itemsize - _embedding_numbers(shape)) / _layer_numbers(shape))
+    return max(min(shape["num_hidden_layers"], layers), 1)
+
+
+def _embedding_numbers(shape: dict[str, Any]) -> int:
+    return 2 * shape["vocab_size"] * shape["hidden_size"]
+
+
+def _layer_numbers(shape: dict[str, Any]) -> int:
+    """A layer's weights. Grouped heads need a little less."""
+    return shape["hidden_size"] * (4 * shape["hidden_size"] + 3 * shape["intermediate_size"])
+
+
+def within(plan: Plan, memory: int, itemsize: int, methods: int) -> Plan:
+    """The plan without the lengths at which its random model's caches would not all fit in `memory` bytes.
+
+    The longest length that is left then has the targets and the rows on peak memory.
+    """
+    if (shape := plan.random_model) is None:
+        return plan
+    layers = layers_that_fit(shape, memory, itemsize)
+    weights = (_embedding_numbers(shape) + layers * _layer_numbers(shape)) * itemsize
+    numbers = 2 * shape["hidden_size"] * shape["num_key_value_heads"] // shape["num_attention_heads"]
+    token = layers * numbers * (len(plan.plain) * itemsize + methods * 5 / 8)  # A method takes about 5 bits.
+    first, second, *longer = plan.decode_lengths
+    fitting = [length for length in longer if weights + length * token <= 0.9 * memory]
+    return replace(plan, decode_lengths=(first, second, *fitting))
