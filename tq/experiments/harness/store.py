@@ -11,7 +11,7 @@ from tq.experiments.harness.result import FORMAT, read_result
 from tq.experiments.harness.settings import SIZE_FLAGS
 
 # A folder that was started before one of these flags applied to its experiment ran with this value.
-IMPLIED = {"protocol": 1, "device": "cpu"}
+IMPLIED: dict[str, Any] = {"protocol": 1, "device": "cpu"}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
