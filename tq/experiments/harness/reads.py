@@ -30,7 +30,7 @@ def _in_layer(layer: Any, position: int) -> int:
     sinks, counts = history.sink_positions[0].tolist(), []
     for store in (history.keys, history.values):
         evicted = 0 if layer.is_sliding else store.origin
-        stop = min(store.due(position), position + 1 - store.window, history.length)
+        stop = min(store.coded_until(position), position + 1 - store.window, history.length)
         coded = range(0) if isinstance(store.method, Exact) else range(max(first, store.origin), stop)
         counts.append(evicted + len(coded) - sum(sink in coded for sink in sinks))
     return max(counts)
