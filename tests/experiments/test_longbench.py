@@ -106,7 +106,7 @@ def test_small_prompts_are_whole_shortest_first_and_chats_where_the_benchmark_sa
     rows = [json.dumps(ROW | {"dataset": task, "context": text}) for task, text in texts.items()]
     (own := folder / "longbench" / "config" / "own.jsonl").write_text("\n".join(rows))
     model, tokenizer = longbench.load_model(flags["model"], "cpu", "float32")
-    tokenizer.chat_template = "<{{ messages[0].content }}>{{ enable_thinking }}"
+    tokenizer.chat_template = "<{{ messages[0].content }}>{{ enable_thinking }} {{ strftime_now('%Y') }}"
     prompts, side_by_side = [], longbench.SideBySide
 
     def watched(model, methods, prompt, seed):
@@ -116,7 +116,10 @@ def test_small_prompts_are_whole_shortest_first_and_chats_where_the_benchmark_sa
     monkeypatch.setattr(longbench, "load_model", lambda *arguments: (model, tokenizer))
     monkeypatch.setattr(longbench, "SideBySide", watched)
     summary = run("longbench", "small", data=own, tasks="triviaqa,hotpotqa", **flags)["summary"]
-    assert prompts == [f"<Text: {texts['hotpotqa']}\nWho?>False", f"Text: {texts['triviaqa']}\nWho?"]
+    assert prompts == [
+        f"<Text: {texts['hotpotqa']}\nWho?>False 28 April 2025",
+        f"Text: {texts['triviaqa']}\nWho?",
+    ]
     assert summary["cut_prompts"] == 0
     summary = run("longbench", "small", data=own, tasks="triviaqa", lengths=200, **flags)["summary"]
     assert (summary["mean_tokens"], summary["cut_prompts"]) == (200, 1)

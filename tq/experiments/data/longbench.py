@@ -105,15 +105,23 @@ def read_templates(path: Path, tasks: list[str]) -> dict[str, str]:
 
 
 def prompt_ids(
-    tokenizer: Any, template: str, row: dict[str, Any], limit: int, chat: bool = False, **options: Any
+    tokenizer: Any,
+    template: str,
+    row: dict[str, Any],
+    limit: int,
+    chat: bool = False,
+    chat_settings: str = "",
 ) -> list[int]:
     """The row's prompt, as a chat if asked and the model has one. Past `limit` tokens it loses its middle.
 
-    `options` are variables for the chat template.
+    `chat_settings` is Jinja text that goes before the model's chat template.
     """
     text = re.sub(r"\{(context|input)\}", lambda match: row[match[1]], template)
     if chat := chat and bool(tokenizer.chat_template):
         turns = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, **options)
+        form = chat_settings + tokenizer.get_chat_template()
+        text = tokenizer.apply_chat_template(
+            turns, chat_template=form, tokenize=False, add_generation_prompt=True
+        )
     ids = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
     return ids if len(ids) <= limit else ids[: limit // 2] + ids[limit // 2 - limit :]

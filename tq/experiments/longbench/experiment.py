@@ -5,7 +5,6 @@ authors' script does. Without one a small model often replies with nothing, so t
 the benchmark's own script, which uses one except for few-shot and code tasks.
 """
 
-from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,8 +46,9 @@ LIMITS = {
     "paper": Limits(),
 }
 PROTOCOL_1_LIMITS = {"small": Limits(1024, 20, 40, None, 4)}
-# Some chat templates make the model reason at length before it answers, and some state today's date.
-CHAT_OPTIONS = {"enable_thinking": False, "strftime_now": date(2025, 4, 28).strftime}
+# Some chat templates make the model reason at length before it answers. Some state today's date, which
+# would change a prompt between one day's run and the next. This goes before a template, and stops both.
+CHAT_SETTINGS = "{% set enable_thinking = false %}{% macro strftime_now(form) %}28 April 2025{% endmacro %}"
 
 
 class LongBench(OnPrompts):
@@ -141,8 +141,8 @@ class LongBench(OnPrompts):
         room = min(limits.prompt_tokens or room, room)
         chat = self.settings.scale != "paper" and EVERY_TASK[task].category not in ("Few-shot", "Code")
         is_first_protocol = self.settings.protocol == 1
-        options = {} if is_first_protocol else CHAT_OPTIONS
-        prompt = data.prompt_ids(tokenizer, self.templates[task], row, room, chat, **options)
+        chat_settings = "" if is_first_protocol else CHAT_SETTINGS
+        prompt = data.prompt_ids(tokenizer, self.templates[task], row, room, chat, chat_settings)
         run = SideBySide(model, methods, prompt, self.rotation_seed(example))
 
         def scored(ids: list[int]) -> str:
