@@ -40,7 +40,7 @@ test: lint setup
 	$(BIN)/pytest $(NBVAL) notebooks
 
 # For use while editing: the quantizers, the cache, the baselines and the CPU kernels, on tiny models.
-QUICK := $(addprefix tests/test_,$(addsuffix .py,codebook packing rotation quantizer qjl outliers trellis)) \
+QUICK := $(patsubst %,tests/test_%.py,codebook packing rotation quantizer qjl outliers) \
 	tests/kv tests/baselines/test_arithmetic.py tests/kernels/test_cpu.py
 test-quick: .venv/tools.stamp
 	$(BIN)/pytest -q -m "not slow and not cuda" $(QUICK)
@@ -55,7 +55,7 @@ lint: .venv/tools.stamp
 test-colab: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 test-colab: setup .venv-colab/installed.stamp
 	$(COLAB)/python -m pip list --local
-	$(COLAB)/python -m pytest tests/kv tests/course
+	$(COLAB)/python -m pytest tests/kv tests/course tests/experiments/test_planner.py
 	$(COLAB)/python -m pytest -p nbval.plugin $(NBVAL) notebooks/06_real_model.ipynb
 
 setup: .venv/tools.stamp .venv/model.stamp

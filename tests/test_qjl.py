@@ -40,6 +40,7 @@ def test_inner_product_error_matches_the_reference(sketch, table):
         assert prod_lower_bound(512, bits) < error < prod_upper_bound(512, bits)
 
 
+@pytest.mark.slow
 def test_the_sketch_restores_what_algorithm_1_shrinks():
     shrunk = estimates(lambda seed: TurboQuantMSE(32, 1, seed), 32, 500)
     restored = estimates(lambda seed: TurboQuantProd(32, 2, seed), 32, 2000)

@@ -116,7 +116,9 @@ def test_an_additive_mask_is_read_as_a_boolean_one():
     torch.testing.assert_close(*logits, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 40))]
+)
 def test_any_sequence_of_calls_under_any_schedule_gives_the_plain_logits(seed):
     """The oracle is the whole text run again with no cache, so crops and reorderings cannot fool both."""
     draw = random.Random(seed)
