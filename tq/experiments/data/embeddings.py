@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tq.experiments.data.files import read_npy, read_text
+from tq.experiments.harness.models import explaining_failure
 from tq.experiments.harness.store import write_atomically
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -49,21 +50,10 @@ def _encode(texts: list[str], encoder: str, device: str) -> np.ndarray:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    try:
+    advice = "If the Hub is out of reach, give a local folder as --model"
+    with explaining_failure(f"the encoder {encoder!r}", advice, "its files may be damaged"):
         tokenizer = AutoTokenizer.from_pretrained(encoder)
         model = AutoModel.from_pretrained(encoder, dtype=torch.float32, use_safetensors=True).to(device)
-    except OSError as error:
-        raise OSError(
-            f"could not load the encoder {encoder!r}. If the Hub is out of reach, give a local folder "
-            f"as --model. The cause: {error}"
-        ) from error
-    except MemoryError:
-        raise
-    except Exception as error:  # The readers of damaged weights, configs and tokenizers share no class.
-        raise OSError(
-            f"could not load the encoder {encoder!r}: its files may be damaged. "
-            f"The cause: {type(error).__name__}: {error}"
-        ) from error
     # Texts of like length share a batch, so that little is spent on padding.
     order = np.argsort([len(ids) for ids in tokenizer(texts, truncation=True).input_ids], kind="stable")
     vectors = np.empty((len(texts), model.config.hidden_size), np.float32)

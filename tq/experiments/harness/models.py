@@ -1,6 +1,8 @@
 """Choosing a device and loading a model for it."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,6 +29,21 @@ def wait_for(device: str | torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+@contextmanager
+def explaining_failure(what: str, advice: str, damage: str) -> Iterator[None]:
+    """Turn a failure to load into an OSError, with `advice` for missing files and `damage` for bad ones."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"could not load {what}. {advice}. The cause: {error}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # The readers of damaged weights, configs and tokenizers share no class.
+        raise OSError(
+            f"could not load {what}: {damage}. The cause: {type(error).__name__}: {error}"
+        ) from error
+
+
 def load_model(name: str, device: str | torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """A causal language model, frozen for inference, and its tokenizer, from the Hub or a folder."""
     # transformers takes seconds to import, and the experiments on vectors never need it.
@@ -34,22 +51,15 @@ def load_model(name: str, device: str | torch.device, dtype: torch.dtype) -> tup
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    try:
+    advice = (
+        "If it is gated, accept its licence on huggingface.co and run `hf auth login`. "
+        "If the Hub is out of reach, give a local folder"
+    )
+    damage = "its files are damaged, or are not those of a causal language model"
+    with explaining_failure(f"the model {name!r}", advice, damage):
         tokenizer = AutoTokenizer.from_pretrained(name)
         # Weights in any other format are pickles, which can run code.
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
-    except OSError as error:
-        raise OSError(
-            f"could not load the model {name!r}. If it is gated, accept its licence on huggingface.co and "
-            f"run `hf auth login`. If the Hub is out of reach, give a local folder. The cause: {error}"
-        ) from error
-    except MemoryError:
-        raise
-    except Exception as error:  # The readers of damaged weights, configs and tokenizers share no class.
-        raise OSError(
-            f"could not load the model {name!r}: its files are damaged, or are not those of a causal "
-            f"language model. The cause: {type(error).__name__}: {error}"
-        ) from error
     return model.to(device).eval().requires_grad_(False), tokenizer
 
 

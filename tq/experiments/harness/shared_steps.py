@@ -46,7 +46,7 @@ class _PromptStep(_SharedStep):
         self.owner, self.layer, self.new_keys, self.new_values = owner, layer, keys, values
         self.visible, self.is_stored = keys.shape[2], False
 
-    def attend(self, query: Tensor, scoring: Scoring, position_ids: Tensor | None = None) -> Tensor:
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         keys, values = self.new_keys, self.new_values
         if not self.is_stored:  # Layers that share keys and values attend through the same step.
             for cache in self.owner.caches.values():
@@ -66,7 +66,7 @@ class _BatchStep(_SharedStep):
         first = self.stored[0][0]
         self.visible = first.visible if isinstance(first, Handle) else first.shape[2]
 
-    def attend(self, query: Tensor, scoring: Scoring, position_ids: Tensor | None = None) -> Tensor:
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         outputs = []
         for row, (q, (keys, values)) in enumerate(zip(query.split(1), self.stored, strict=True)):
             own = scoring._replace(mask=_row_of(scoring.mask, row), bias=_row_of(scoring.bias, row))
