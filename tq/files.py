@@ -36,8 +36,8 @@ def write(
         partial.replace(path)
 
 
-def read(path: FilePath, kind: str, version: str) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """The header and the tensors, on the CPU, of a file that `write` made."""
+def read(path: FilePath, kind: str, *versions: str) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The header and the tensors, on the CPU, of a file that `write` made in one of these formats."""
     a_kind = f"{'an' if kind[0] in 'aeiou' else 'a'} {kind}"
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder, and {a_kind} is one file")
@@ -46,8 +46,9 @@ def read(path: FilePath, kind: str, version: str) -> tuple[dict[str, str], dict[
             header, names = file.metadata() or {}, file.keys()
             if (stated := header.get(f"tq_{kind}")) is None:
                 raise ValueError(f"{path} is not {a_kind}: it states no format version")
-            if stated != version:
-                raise ValueError(f"{path} has format {stated}, but this tq reads {version}: update tq")
+            if stated not in versions:
+                known = " and ".join(versions)
+                raise ValueError(f"{path} has format {stated}, but this tq reads {known}: update tq")
             with torch.inference_mode(
                 False
             ):  # The copies are ours to write on, whatever becomes of the file.

@@ -514,13 +514,14 @@ def test_the_kernels_compile_and_fit(compiled, capability, recipe, dim, dtype):
 
 
 def byte_scales(dim, seed):
-    basis = Basis(torch.eye(dim)[None], torch.ones(1, dim))
-    return transform_code(basis, [0] * 8 + [2] * 40 + [6] * 16, torch.zeros(1, dim), seed).quantizer
+    basis, rest = Basis(torch.eye(dim)[None], torch.ones(1, dim)), [4] * 40 + [6] * 16 + [8] * 8
+    return transform_code(basis, [0] * 8 + [2] * (dim - 72) + rest, torch.zeros(1, dim), seed).quantizer
 
 
-@pytest.mark.parametrize("capability", [75, 90])
-def test_the_layout_of_a_fast_recipe_compiles(compiled, capability):
-    kernels = compiled(capability, recipe=tq.Recipe(byte_scales, byte_scales), dims=(64, 64), dtype=BRAIN)
+@pytest.mark.parametrize(("capability", "dim"), [(75, 256), (90, 192)])
+def test_the_layout_of_a_fast_recipe_compiles(compiled, capability, dim):
+    recipe = tq.Recipe(byte_scales, byte_scales)
+    kernels = compiled(capability, recipe=recipe, dims=(dim, dim), heads=(9, 1), dtype=BRAIN)
     assert all(kernel.metadata.shared <= T4_SHARED_BYTES for kernel in kernels.values())
 
 

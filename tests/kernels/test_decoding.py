@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import tq
-from tests.kv.helpers import feed
+from tests.kv.helpers import feed, relative_error
+from tests.profile.fitted import fitted
 from tests.tiny import tiny_model, tokens
 from tq.kernels import cpu
 from tq.kernels.cpu import launch, threads
@@ -27,9 +28,7 @@ def both_ways(monkeypatch, run):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
-@pytest.mark.parametrize(
-    "recipe", ["mse-4", "paper-2.5", "book-3", WINDOWED, replace(WINDOWED, window_bits=8)]
-)
+@pytest.mark.parametrize("recipe", ["mse-4", "paper-2.5", "book-3", WINDOWED])
 def test_steps_through_growing_buffers_a_filling_window_and_a_turn(recipe, kind, dtype, monkeypatch):
     model, sizes = tiny_model(kind, dtype), [3, *[1] * 40, 4, 1, 1]
 
@@ -38,6 +37,23 @@ def test_steps_through_growing_buffers_a_filling_window_and_a_turn(recipe, kind,
         return feed(model, cache, tokens(sum(sizes), batch=2), sizes), torch.tensor(cache.nbytes)
 
     both_ways(monkeypatch, run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["centred", "uncentred", "fitted", "fast"])
+def test_steps_write_the_8_bit_window_that_pytorch_writes(name, dtype):
+    """The two sum in another order, so an entry on a boundary may fall one step either way."""
+    model, profile = fitted(num_hidden_layers=1)
+    model, recipe = copy.deepcopy(model).to(dtype), replace(WINDOWED, window_bits=8, centre=name == "centred")
+    if name in ("fitted", "fast"):
+        recipe = profile.recipe(4, name == "fast")
+    caches = [tq.TurboQuantCache(model, recipe, backend) for backend in ("numba", "torch")]
+    logits = [feed(model, cache, tokens(110, batch=2), [100, *[1] * 10]) for cache in caches]
+    ours, expected = (cache.layers[0].history for cache in caches)
+    assert ours.decode_steps and ours.keys.window_centred == (name != "uncentred")
+    for a, b in ((ours.keys, expected.keys), (ours.values, expected.values)):
+        assert (a.recent != b.recent).float().mean() < 0.002
+    assert relative_error(*logits) < (1e-3 if dtype is torch.float32 else 1e-2)
 
 
 def test_steps_with_padding_on_several_threads(monkeypatch):

@@ -167,7 +167,7 @@ def test_bad_files_are_refused_by_name(path):
         *((whole[:length], "is damaged or truncated") for length in (0, 5, 100, len(whole) - 1)),
         (whole[:-1] + bytes([whole[-1] ^ 1]), "do not match its checksum"),
         (whole.replace(b'\\"length\\": 160', b'\\"length\\": 960'), "do not match its checksum"),
-        (whole.replace(b'"tq_cache":"1"', b'"tq_cache":"7"'), "has format 7, but this tq reads 1"),
+        (whole.replace(b'"tq_cache":"2"', b'"tq_cache":"7"'), "has format 7, but this tq reads 1 and 2"),
         (pickle.dumps(cache), "is not a cache"),
     ):
         path.write_bytes(content)

@@ -14,11 +14,11 @@ from tests.profile.fitted import Letters, fitted, profile_of
 from tests.tiny import tiny_model, tokens
 from tq.experiments.data.sample import sample_text
 
-FIXTURE = Path(__file__).with_name("format_1.safetensors")
+FIXTURES = Path(__file__).parent
 both = pytest.mark.parametrize("fast", [False, True])
 
 
-def logits(model, recipe, backend="auto", ids=None, sizes=(60, 1, 5, 1)):
+def logits(model, recipe, backend="auto", ids=None, sizes=(100, 1, 1, 1, 5, 1)):
     ids = tokens(sum(sizes), batch=2) if ids is None else ids
     return feed(model, tq.TurboQuantCache(model, recipe, backend), ids, list(sizes))[:, sizes[0] :]
 
@@ -54,6 +54,7 @@ def test_on_keys_of_low_rank_it_loses_less_than_more_bits_of_algorithm_1():
     [
         ("llama", {}),
         ("llama", {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}),  # two blocks
+        ("llama", {"num_attention_heads": 5, "num_key_value_heads": 5, "head_dim": 64, "hidden_size": 80}),
         ("cohere", {}),  # interleaved pairs
         ("stablelm", {"hidden_size": 128, "partial_rotary_factor": 0.5}),
         ("gpt2", {"hidden_size": 128}),  # no RoPE
@@ -62,8 +63,18 @@ def test_on_keys_of_low_rank_it_loses_less_than_more_bits_of_algorithm_1():
 def test_the_cpu_kernels_equal_the_general_path(kind, changes, fast):
     model, profile = fitted(kind, num_hidden_layers=1, **changes)
     ours, expected = (logits(model, profile.recipe(3, fast), backend) for backend in ("numba", "torch"))
-    loss = relative_error(expected, feed(model, None, tokens(67, batch=2), 67)[:, 60:])
+    loss = relative_error(expected, feed(model, None, tokens(109, batch=2), 109)[:, 100:])
     assert relative_error(ours, expected) < 0.05 * loss
+
+
+@both
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_padding_on_the_left_costs_nothing(backend, fast):
+    (model, profile), ids = fitted(num_hidden_layers=1), tokens(120, batch=2)
+    mask, sizes = (torch.arange(120) >= torch.tensor([[0], [17]])).long(), [100, *[1] * 20]
+    plain = feed(model, None, ids, 120, mask)[:, 100:]
+    ours = feed(model, tq.TurboQuantCache(model, profile.recipe(5, fast), backend), ids, sizes, mask)[:, 100:]
+    assert 0 < relative_error(ours[1], plain[1]) < 1.5 * relative_error(ours[0], plain[0]) < 0.15
 
 
 @both
@@ -78,7 +89,9 @@ def test_a_hybrid_model_is_measured_under_inference_mode():
     model = tiny_model("lfm2", head_dim=16)
     with torch.inference_mode():
         recipe = profile_of(model).recipe(4)
-    assert 0 < relative_error(logits(model, recipe), feed(model, None, tokens(67, batch=2), 67)[:, 60:]) < 0.2
+    assert (
+        0 < relative_error(logits(model, recipe), feed(model, None, tokens(109, batch=2), 109)[:, 100:]) < 0.2
+    )
 
 
 def test_a_saved_profile_gives_the_same_logits(tmp_path):
@@ -91,27 +104,40 @@ def test_a_saved_profile_gives_the_same_logits(tmp_path):
     assert torch.equal(*(logits(model, x.recipe(2.5)) for x in (loaded, profile)))
 
 
-def test_a_file_of_format_1_still_loads_and_serves_its_model():
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("name", ["fitted", "fast"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_profile_and_a_cache_of_each_format_still_go_on(version, name, backend, tmp_path):
     model = tiny_model(num_hidden_layers=1)
-    stored = load_file(FIXTURE.with_name("format_1_weights.safetensors"))
-    model.load_state_dict({name: x.float() for name, x in stored.items()})
-    profile, plain = tq.Profile.load(FIXTURE), feed(model, None, tokens(67, batch=2), 67)[:, 60:]
-    assert profile.tokens == 1024
-    for fast in (False, True):
-        assert 0 < relative_error(logits(model, profile.recipe(5, fast)), plain) < 0.15
+    stored = load_file(FIXTURES / "format_1_weights.safetensors")
+    model.load_state_dict({key: x.float() for key, x in stored.items()})
+    profile, expected = (
+        tq.Profile.load(FIXTURES / f"format_{version}.safetensors"),
+        load_file(FIXTURES / f"format_{version}_logits.safetensors"),
+    )
+    profile.save(tmp_path / "profile")
+    for each in (profile, tq.Profile.load(tmp_path / "profile")):
+        recipe = each.recipe(4, name == "fast")
+        cache = tq.TurboQuantCache.load(
+            FIXTURES / f"format_{version}_{name}.safetensors", model, recipe, backend
+        )
+        cache.save(tmp_path / "cache")
+        for held in (cache, tq.TurboQuantCache.load(tmp_path / "cache", model, recipe, backend)):
+            assert each.tokens == 1024 and held.get_seq_length() == 90
+            assert relative_error(feed(model, held, expected["tokens"], 1), expected[name]) < 1e-4
 
 
 def test_bad_files_are_refused_by_name(tmp_path):
     path = tmp_path / "bad"
     for header, message in (
         (None, "no format version"),
-        ({"tq_profile": "2"}, "format 2"),
+        ({"tq_profile": "3"}, "format 3"),
         ({"tq_profile": "1"}, "damaged"),
     ):
         save_file({"x": torch.zeros(1)}, path, header)
         with pytest.raises(ValueError, match=message):
             tq.Profile.load(path)
-    path.write_bytes(FIXTURE.read_bytes()[:-9])
+    path.write_bytes((FIXTURES / "format_2.safetensors").read_bytes()[:-9])
     with pytest.raises(ValueError, match="bad is damaged"):
         tq.Profile.load(path)
     with pytest.raises(FileNotFoundError, match="no folder"):

@@ -5,7 +5,10 @@ import math
 import pytest
 import torch
 
+import tq
 from tests.tiny import tiny_model, tokens
+from tq.kv.centring import Centred
+from tq.kv.history import empty_store, fit_prompt
 from tq.kv.rope import Rope, apply_rope
 from tq.kv.window import from_bytes, to_bytes
 from tq.profile import allocation, bases, gradients
@@ -72,7 +75,7 @@ def test_the_basis_makes_s_diagonal_and_g_the_identity(seed, monkeypatch):
 @pytest.mark.parametrize("rope", [Rope((2**30, 2**27, 999, 5)), Rope((2**30, 2**27), interleaved=True)])
 def test_the_scaling_in_a_pairwise_basis_commutes_with_rope(rope):
     scales, x, places = (
-        bases.pairwise_basis(*moments(8, 0), rope).matrix[0].sum(1),
+        bases.pairwise_basis(*moments(8, 0), rope, 8).matrix[0].sum(1),
         torch.ones(5, 8),
         torch.arange(5),
     )
@@ -109,3 +112,14 @@ def test_the_8_bit_window_is_not_hurt_by_an_outlier_channel_or_by_size(size):
     x[:, 3] = 50
     assert ((from_bytes(to_bytes(size * x)) / size - x).square().sum() / x.square().sum()) < 6e-5
     assert not from_bytes(to_bytes(0 * x)).any()
+
+
+def test_an_8_bit_window_spends_no_bits_on_the_mean():
+    generator, rope = torch.Generator().manual_seed(0), Rope(tuple(2**27 // (i + 1) for i in range(16)))
+    spread, mean = torch.randn(1, 2, 50, 32, generator=generator), torch.randn(2, 1, 32, generator=generator)
+    x, method = apply_rope(spread + 30 * mean, rope, torch.arange(50)), Centred(tq.TurboQuantMSE(32, 2), rope)
+    store = empty_store(method, fit_prompt(method, x, None), x, sinks=0, window=50, window_bits=8)
+    store.append(x, 0, 0)
+    assert (
+        (store.exact(0, 50) - x).square().mean() < 6e-5 < 0.01 < (from_bytes(to_bytes(x)) - x).square().mean()
+    )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tq.kv.rope import Rope
+from tq.kv.transform import TransformCode
 from tq.layout import Layout
 
 
@@ -22,9 +23,9 @@ class Codes:
     order: Tensor | None = None  # (batch, heads, dim) int16: the channels, outliers first.
     mean: Tensor | None = None  # (batch, heads, dim) float32
     rope: Rope | None = None  # Values have none.
-    # Given these two, the key at position t is apply_rope(scaled levels @ rebuild + mean, rope, t - padding).
-    rebuild: Tensor | None = None  # (heads, the stages' counts, dim) float32
-    padding: Tensor | None = None  # (batch,) int64
+    # Only the CPU's kernels take these. Indices and scales then have one row for each block of heads.
+    transform: TransformCode | None = None
+    padding: Tensor | None = None  # (batch,) int64. It marks keys that were coded with RoPE undone.
 
 
 class Sinks(NamedTuple):
@@ -42,6 +43,7 @@ class Recent(NamedTuple):
     values: Tensor
     start: int
     window: int
+    centred: tuple[bool, bool] = (False, False)  # The CPU's kernels also take `Store.recent` in uint8.
 
 
 class Token(NamedTuple):

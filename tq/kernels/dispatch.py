@@ -22,8 +22,7 @@ from tq.kv.history import History
 from tq.kv.method import Method, schedule
 from tq.kv.outliers import OutliersFirst
 from tq.kv.scoring import Scoring
-from tq.kv.store import LONG_WINDOW, Store
-from tq.kv.window import from_bytes
+from tq.kv.store import SHORT_WINDOW, Store
 from tq.layout import Layout, Stage
 
 
@@ -35,7 +34,8 @@ class LayerKernels:
     layouts: tuple[Layout, Layout]  # Those of the keys and of the values.
     encode_kernel: Callable[[Tensor, Codes, int, int], None]
     attend_kernel: Callable[..., Tensor | None]
-    folded: Folded | None = None  # It stands in for those two if the methods have fitted bases.
+    takes_stores: bool = False  # Whether they take fitted bases and an 8-bit window as a store holds them.
+    folded: Folded | None = None  # Otherwise this stands in for them if the methods have fitted bases.
     decode_steps: Any = None  # The class `tq.kernels.cpu.DecodeSteps`, where it serves.
     prepare_step: Any = None  # `tq.kernels.cuda.prepare_step`, where it serves. It needs a token's query.
 
@@ -44,12 +44,12 @@ class LayerKernels:
     ) -> History | None:
         """A faster `History.extended` for one token, or None if this is not an ordinary decode step."""
         if self.prepare_step:
-            if query is None or scoring is None or not _is_steady(history, keys, values):
+            if query is None or scoring is None or not self._is_steady(history, keys, values):
                 return None
             return with_token(self.prepare_step, history, keys, values, query, scoring.scaling)
         steps = history.decode_steps
-        if steps is None and self.decode_steps and _is_steady(history, keys, values):
-            steps = self.decode_steps(context_of(history, history.oldest), keys, values)
+        if steps is None and self.decode_steps and self._is_steady(history, keys, values):
+            steps = self.decode_steps(context_of(history, history.oldest, self.takes_stores), keys, values)
         return steps and steps.extended(history, keys, values)
 
     def encode(self, x: Tensor, store: Store) -> bool:
@@ -71,12 +71,24 @@ class LayerKernels:
         elif steps and mask is None:
             if (output := steps.attend(query, history, first, scoring.scaling)) is not None:
                 return output
-            steps.prepare(query, context_of(history, first), scoring.scaling)
+            steps.prepare(query, context_of(history, first, self.takes_stores), scoring.scaling)
         if mask is not None and mask.shape[3] > history.length - first:  # Eviction has dropped the rest.
             mask = mask[..., first - history.length :]
         if self.folded:
             return self.folded.attend(query, history, first, mask, scoring.scaling)
-        return self.attend_kernel(query, context_of(history, first), mask, scoring.scaling, *prepared)
+        context = context_of(history, first, self.takes_stores)
+        return self.attend_kernel(query, context, mask, scoring.scaling, *prepared)
+
+    def _is_steady(self, history: History, keys: Tensor, values: Tensor) -> bool:
+        """Whether storing this token takes only a free row of codes, and moving a short, full window on."""
+        for store, x in ((history.keys, keys), (history.values, values)):
+            recent, has_room = store.recent, history.length - store.origin < store.codes[0].shape[2]
+            is_full = history.length - store.recent_start == store.window == recent.shape[2] <= SHORT_WINDOW
+            is_known = self.takes_stores if recent.dtype is torch.uint8 else recent.dtype is x.dtype
+            can_move = not store.window or (is_known and x.dtype is keys.dtype and recent.is_contiguous())
+            if not (has_room and is_full and can_move and x.stride(3) == 1):
+                return False
+        return not history.needs_sinks
 
 
 def with_token(
@@ -94,39 +106,33 @@ def with_token(
     return new
 
 
-def _is_steady(history: History, keys: Tensor, values: Tensor) -> bool:
-    """Whether storing this token takes only a free row of codes, and moving a short, full window on."""
-    for store, x in ((history.keys, keys), (history.values, values)):
-        recent, has_room = store.recent, history.length - store.origin < store.codes[0].shape[2]
-        is_full = history.length - store.recent_start == store.window == recent.shape[2] < LONG_WINDOW
-        can_move = not store.window or (recent.dtype is x.dtype is keys.dtype and recent.is_contiguous())
-        if not (has_room and is_full and can_move and x.stride(3) == 1):
-            return False
-    return not history.needs_sinks
-
-
 def codes_of(store: Store) -> Codes:
     """The store's tensors by name. The store keeps this until they move, so they are checked only once."""
     if store.for_kernels is None:
         assert store.layout is not None
         order, mean = store.statistics.get("order"), store.statistics.get("prompt_mean")
         rope = getattr(store.method, "rope", None)
-        store.for_kernels = Codes(store.layout, store.codes[0], store.codes[1], order, mean, rope)
+        transform = store.method.inner if isinstance(store.method, Transformed) else None
+        padding = store.statistics.get("padding") if transform and rope else None
+        indices, scales = store.codes
+        store.for_kernels = Codes(store.layout, indices, scales, order, mean, rope, transform, padding)
     return store.for_kernels
 
 
-def context_of(history: History, first: int) -> Context:
+def context_of(history: History, first: int, in_bytes: bool = False) -> Context:
+    """What attention reads. An 8-bit window is decoded, unless the kernel takes it `in_bytes`."""
     keys, values, sinks, recent = history.keys, history.values, None, None
     if history.sink_positions.shape[1]:
         sinks = Sinks(keys.sinks, values.sinks, history.sink_positions)
     if keys.window:
         # Where the store kept the model's own tensors, they may be strided, and under autocast of two dtypes.
         recent_keys, recent_values = keys.recent.contiguous(), values.recent.contiguous()
-        if recent_keys.dtype is torch.uint8:
-            recent_keys, recent_values = from_bytes(recent_keys), from_bytes(recent_values)
+        if recent_keys.dtype is torch.uint8 and not in_bytes:
+            recent_keys, recent_values = (x.exact(x.recent_start, history.length) for x in (keys, values))
         elif recent_keys.dtype is not recent_values.dtype:
             recent_keys, recent_values = recent_keys.to(keys.sinks.dtype), recent_values.to(keys.sinks.dtype)
-        recent = Recent(recent_keys, recent_values, keys.recent_start, keys.window)
+        centred = keys.window_centred, values.window_centred
+        recent = Recent(recent_keys, recent_values, keys.recent_start, keys.window, centred)
     return Context(codes_of(keys), codes_of(values), history.length, keys.origin, first, sinks, recent)
 
 
@@ -142,12 +148,15 @@ def layer_kernels(keys: Method, values: Method, dtype: torch.dtype, device: torc
         raise NotImplementedError(f"there are none for the device {device.type!r}")
     kernels = _load(device.type)
     layouts = quantizers[0].to(device).layout, quantizers[1].to(device).layout
-    if is_fitted:  # Folded vectors could overflow float16. A CPU gains nothing from 16 bits.
-        dtype = torch.bfloat16 if dtype.itemsize == 2 and device.type != "cpu" else torch.float32
+    takes_stores = getattr(kernels, "TAKES_STORES", False)
+    is_folded = is_fitted and not takes_stores
+    if is_folded:  # Folded vectors could overflow float16.
+        dtype = torch.bfloat16 if dtype.itemsize == 2 else torch.float32
     kernels.check_supported(*layouts, dtype, device)
-    folded = Folded(kernels.encode, kernels.attend, dtype) if is_fitted else None
-    steps = [None if is_fitted else getattr(kernels, name, None) for name in ("DecodeSteps", "prepare_step")]
-    return LayerKernels(COMPILERS[device.type], layouts, kernels.encode, kernels.attend, folded, *steps)
+    folded = Folded(kernels.encode, kernels.attend, dtype) if is_folded else None
+    steps = [None if is_folded else getattr(kernels, name, None) for name in ("DecodeSteps", "prepare_step")]
+    name = COMPILERS[device.type]
+    return LayerKernels(name, layouts, kernels.encode, kernels.attend, takes_stores, folded, *steps)
 
 
 def encoder(quantizer: Quantizer, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -20,7 +20,7 @@ class Centred:
         self.inner, self.rope = inner, rope
         self.group, self.residual = schedule(inner)
 
-    def mean_at(self, prompt_mean: Tensor, positions: Tensor) -> Tensor:
+    def mean_at(self, prompt_mean: Tensor, positions: Tensor, **others: Tensor) -> Tensor:
         """(batch, heads, dim) -> the mean as RoPE shows it at each position, (batch, heads, tokens, dim)."""
         return apply_rope(prompt_mean[:, :, None], self.rope, positions)
 

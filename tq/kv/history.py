@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tq.kv.centring import Centred
 from tq.kv.method import Method, Statistics, fit
 from tq.kv.store import Block, Store
+from tq.kv.transform import BeforeRope
 from tq.kv.window import STEP_BYTES
 from tq.layout import Layout
 from tq.numerics import full_precision
@@ -54,7 +56,10 @@ def empty_store(
 
     recent = blank(0, like.shape[3] + STEP_BYTES, torch.uint8) if window_bits else blank(0)
     codes = empty_codes(like, layout)
-    return Store(method, statistics, window, blank(sinks), recent, start, start, start, codes, layout)
+    centred = bool(window_bits) and isinstance(method, Centred | BeforeRope)
+    return Store(
+        method, statistics, window, blank(sinks), recent, start, start, start, codes, layout, centred
+    )
 
 
 def empty_codes(like: Tensor, layout: Layout | None) -> tuple[Tensor, ...]:

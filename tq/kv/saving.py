@@ -21,8 +21,9 @@ from tq.kv.recipe import BOOK, Recipe, as_recipe
 from tq.kv.store import Store
 from tq.layout import Layout
 
-FORMAT = "1"
+FORMAT = "2"  # Format 1 lacks `window_centred`, since its windows never are.
 SIDES = ("keys", "values")
+COUNTS = ("window", "recent_start", "origin", "coded")  # Fields of a `Store`.
 FUNCTIONS = ("keys", "values", "evict")  # The fields of a recipe that can hold code.
 # A file holds no code, so the functions inside the named recipes go by the names of those recipes.
 NAMED = {
@@ -46,7 +47,7 @@ def save(cache: Any, path: files.FilePath) -> None:
 @torch.inference_mode(False)
 @torch.no_grad()
 def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | None, backend: str) -> Any:
-    header, tensors = files.read(path, "cache", FORMAT)
+    header, tensors = files.read(path, "cache", "1", FORMAT)
     saved_by, settings, states = (json.loads(header[key]) for key in ("model", "recipe", "layers"))
     saved_by, cache = Identity(**saved_by), make(model, _recipe(path, settings, recipe), backend)
     if difference := saved_by.difference(cache.identity):
@@ -115,7 +116,7 @@ def _layer_state(layer: PackedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]
     state: dict[str, Any] = {"length": history.length, "crop_limit": layer.crop_limit}
     tensors = {"sink_positions": history.sink_positions}
     for side, store in zip(SIDES, (history.keys, history.values), strict=True):
-        state[side] = {name: getattr(store, name) for name in ("window", "recent_start", "origin", "coded")}
+        state[side] = {name: getattr(store, name) for name in (*COUNTS, "window_centred")}
         held = {"sinks": store.sinks, "recent": store.recent[:, :, : history.length - store.recent_start]}
         held |= {f"statistics.{name}": x for name, x in store.statistics.items()}
         if store.coded > store.origin:
@@ -149,8 +150,9 @@ def _store(
     prefix, sinks, recent = "statistics.", held["sinks"].to(dtype), held["recent"]
     statistics = {name.removeprefix(prefix): x for name, x in held.items() if name.startswith(prefix)}
     recent = recent.to(dtype) if recent.is_floating_point() else recent
-    window, recent_start, origin, coded = (state[x] for x in ("window", "recent_start", "origin", "coded"))
+    window, recent_start, origin, coded = (state[x] for x in COUNTS)
     store = Store(method, statistics, window, sinks, recent, recent_start, origin, coded, layout=layout)
+    store.window_centred = bool(state.get("window_centred"))
     if "codes" not in held:
         store.codes = empty_codes(sinks, layout)
         return store

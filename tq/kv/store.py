@@ -21,7 +21,7 @@ from tq.kv.window import from_bytes, to_bytes
 from tq.layout import Layout
 from tq.numerics import blocks, full_precision
 
-LONG_WINDOW = 64  # A shorter one is copied at every decode step.
+SHORT_WINDOW = 64  # One of up to this many tokens is copied at every decode step.
 
 
 class Block(NamedTuple):
@@ -49,6 +49,7 @@ class Store:
     # its scales in separate tensors, so that both are aligned. Then there are two, split by `layout`.
     codes: tuple[Tensor, ...] = ()
     layout: Layout | None = None
+    window_centred: bool = False  # Whether `recent`, in uint8, holds the vectors less the method's mean.
     for_kernels: Any = None  # The kernels' own record of these tensors, dropped when they are replaced.
 
     def __post_init__(self) -> None:
@@ -83,7 +84,7 @@ class Store:
         if stop <= self.coded:
             return
         if self.waits:  # The tokens to code now are older than those that have just arrived.
-            x = self._exact(self.coded, stop)
+            x = self.exact(self.coded, stop)
         self.resize(keep_from, stop)
         if not (kernel and kernel(x, self)):
             self._encode(x, keep_from)
@@ -91,7 +92,7 @@ class Store:
 
     def _append_exact(self, x: Tensor, position: int) -> None:
         """Add exact copies of x. If `recent` is full, drop those that x's first query no longer needs."""
-        row, count, x = position - self.recent_start, x.shape[2], self._as_held(x)
+        row, count, x = position - self.recent_start, x.shape[2], self._as_held(x, position)
         if row + count <= self.recent.shape[2]:
             self.recent[:, :, row : row + count] = x
             return
@@ -100,7 +101,7 @@ class Store:
         self.recent_start = start
         if count > 1 and start == position:  # A prompt is not copied whole, since `trim` follows.
             self.recent = x
-        elif count > 1 or self.window < LONG_WINDOW:
+        elif count > 1 or self.window <= SHORT_WINDOW:
             self.recent = torch.cat((old, x), dim=2)
         else:  # A long window gets a sixteenth to spare, so that it is not copied at every step.
             with torch.inference_mode(False):
@@ -156,7 +157,7 @@ class Store:
         """Forget the positions from `length` on. Codes stand in for exact copies that are already lost."""
         coded, exact_from = max(self.coded_until(length), self.origin), min(self.recent_start, length)
         if coded < exact_from:  # These tokens must wait again, as their group or residual is now incomplete.
-            stand_ins = self._as_held(self.decoded(coded, exact_from)).to(self.recent.dtype)
+            stand_ins = self._as_held(self.decoded(coded, exact_from), coded).to(self.recent.dtype)
             self.recent = torch.cat((stand_ins, self.recent), dim=2)
         self.recent_start, self.coded = min(coded, exact_from), coded
         self.trim(length)
@@ -174,16 +175,25 @@ class Store:
             x = decode(self.method, rows, positions, self.statistics, (batch, heads, last - first, dim))
         return x[:, :, start - first : stop - first]
 
-    def _exact(self, start: int, stop: int) -> Tensor:
+    def exact(self, start: int, stop: int) -> Tensor:
         """The exact copies of the vectors at these positions."""
         held = self._held(start, stop)
-        return held if held.is_floating_point() else from_bytes(held)
+        return held if held.is_floating_point() else from_bytes(held) + self._window_mean(start, stop)
 
     def _held(self, start: int, stop: int) -> Tensor:
         return self.recent[:, :, start - self.recent_start : stop - self.recent_start]
 
-    def _as_held(self, x: Tensor) -> Tensor:
-        return x if self.recent.is_floating_point() else to_bytes(x)
+    def _as_held(self, x: Tensor, start: int) -> Tensor:
+        if self.recent.is_floating_point():
+            return x
+        return to_bytes(x.float() - self._window_mean(start, start + x.shape[2]))
+
+    def _window_mean(self, start: int, stop: int) -> Tensor | float:
+        """Most of a key is its head's mean, on which the window's 8 bits would be wasted."""
+        if not self.window_centred:
+            return 0.0
+        positions = torch.arange(start, stop, device=self.recent.device)
+        return self.method.mean_at(positions=positions, **self.statistics)
 
     def _first_exact(self, length: int) -> int:
         """The first position that needs its exact copy, because it is in the window or has no code."""
@@ -200,7 +210,7 @@ class Store:
         coded = min(max(self.coded, start), stop)
         x = self.decoded(start, coded) if coded > start else self.sinks[:, :, :0].float()
         if coded < stop:
-            x = torch.cat((x, self._exact(coded, stop).float()), dim=2)
+            x = torch.cat((x, self.exact(coded, stop).float()), dim=2)
 
         # Write the sinks over their codes. Those outside this block go to an extra row, which is dropped.
         if self.sinks.shape[2]:
@@ -212,7 +222,7 @@ class Store:
         first = max(start, self.recent_start)
         if first >= coded:
             return Block(x)
-        errors = self._exact(first, stop).float() - x[:, :, first - start :]
+        errors = self.exact(first, stop).float() - x[:, :, first - start :]
         positions = torch.arange(first, stop, device=x.device)
         is_exact = positions > query_positions - self.window
         if self.waits:

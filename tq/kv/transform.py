@@ -1,7 +1,7 @@
 """Transform coding: store each vector in a basis that was fitted to the model. `tq.profile` finds the bases.
 
-`ByHead` folds into the query and the output, so no vector is ever rebuilt. `AcrossHeads` loses less, but
-must rebuild every key at every step.
+`AfterRope` folds into the query and the output, so no vector is ever rebuilt. `BeforeRope` loses less, but
+must rebuild every key at every step. Values have no RoPE, so for them the two are alike.
 """
 
 from typing import Any, Self
@@ -18,7 +18,7 @@ PRIOR_TOKENS = 16  # In a sequence's mean, the profile's own mean counts as this
 
 
 class TransformCode:
-    """A change of basis for each block of channels, and then one quantizer for all blocks.
+    """A change of basis for each block of heads, and then one quantizer for all blocks.
 
     Args:
         basis: (blocks, n, n). The vector x has the components `x @ basis`.
@@ -45,19 +45,24 @@ class TransformCode:
                 self._copies[device] = type(self)(*tables)
         return self._copies[device]
 
+    def joined(self, x: Tensor) -> Tensor:
+        """(batch, heads, tokens, dim) -> (batch, blocks, tokens, n), with a block's heads side by side."""
+        return x.unflatten(1, (len(self.basis), -1)).transpose(2, 3).flatten(3)
+
     def encode(self, x: Tensor) -> Tensor:
-        """(batch, blocks, tokens, n) -> (batch, blocks, tokens, bytes)."""
-        return self.quantizer.encode_unchecked(x @ self.to(x.device).basis)
+        """(batch, heads, tokens, dim) -> (batch, blocks, tokens, bytes)."""
+        return self.quantizer.encode_unchecked(self.joined(x) @ self.to(x.device).basis)
 
     def decode(self, codes: Tensor) -> Tensor:
-        return self.quantizer.decode(codes) @ self.to(codes.device).inverse
+        x = self.quantizer.decode(codes) @ self.to(codes.device).inverse
+        return x.unflatten(3, (-1, self.mean.shape[1])).transpose(2, 3).flatten(1, 2)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # Every cache shares it, as they share the model's weights.
 
 
-class ByHead(Centred):
-    """Each head is a block. For keys the basis only scales and reorders RoPE's pairs, which RoPE allows."""
+class AfterRope(Centred):
+    """Keys are stored as the cache gets them. Their basis only scales and reorders RoPE's pairs."""
 
     inner: TransformCode
 
@@ -69,29 +74,27 @@ class ByHead(Centred):
         return {"prompt_mean": (count * own + PRIOR_TOKENS * prior) / (count + PRIOR_TOKENS)}
 
 
-class AcrossHeads:
-    """Several heads make a block, and keys are stored as they were before RoPE. Values have no `rope`."""
+class BeforeRope:
+    """Keys are stored as they were before RoPE."""
 
     def __init__(self, inner: TransformCode, rope: Rope | None) -> None:
         self.inner, self.rope = inner, rope
 
     def fit(self, x: Tensor, positions: Tensor) -> Statistics:
-        """The mean as for `ByHead`, and the place of the first token, from which RoPE counts."""
-        mean = ByHead(self.inner, self.rope).fit(x, positions - positions[0], None)["prompt_mean"]
+        """The mean as for `AfterRope`, and the place of the first token, from which RoPE counts."""
+        mean = AfterRope(self.inner, self.rope).fit(x, positions - positions[0], None)["prompt_mean"]
         return {"prompt_mean": mean, "padding": positions[:1].expand(len(x))}
 
-    def joined(self, x: Tensor) -> Tensor:
-        """(batch, heads, tokens, dim) -> (batch, blocks, tokens, n), with a block's heads side by side."""
-        return x.unflatten(1, (len(self.inner.basis), -1)).transpose(2, 3).flatten(3)
+    def mean_at(self, prompt_mean: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+        return apply_rope(prompt_mean[:, :, None], self.rope, (positions - padding[:, None])[:, None])
 
     def centred(self, x: Tensor, positions: Tensor, prompt_mean: Tensor, padding: Tensor) -> Tensor:
-        """The blocks that `inner` codes."""
-        x = apply_rope(x, self.rope, (padding[:, None] - positions)[:, None])
-        return self.joined(x - prompt_mean[:, :, None])
+        """The vectors that `inner` codes."""
+        return apply_rope(x, self.rope, (padding[:, None] - positions)[:, None]) - prompt_mean[:, :, None]
 
     def encode(self, x: Tensor, positions: Tensor, prompt_mean: Tensor, padding: Tensor) -> Tensor:
         return self.inner.encode(self.centred(x, positions, prompt_mean, padding))
 
     def decode(self, codes: Tensor, positions: Tensor, prompt_mean: Tensor, padding: Tensor) -> Tensor:
-        x = self.inner.decode(codes).unflatten(3, (-1, prompt_mean.shape[2])).transpose(2, 3).flatten(1, 2)
-        return apply_rope(x + prompt_mean[:, :, None], self.rope, (positions - padding[:, None])[:, None])
+        x = self.inner.decode(codes) + prompt_mean[:, :, None]
+        return apply_rope(x, self.rope, (positions - padding[:, None])[:, None])

@@ -13,6 +13,7 @@ from torch import Tensor
 from tq.kv.method import asked_for, encode, fit, schedule
 from tq.kv.recipe import Recipe, make_methods
 from tq.kv.scoring import Scoring
+from tq.kv.store import SHORT_WINDOW
 from tq.kv.window import STEP_BYTES
 from tq.plan.outline import AttentionLayer
 
@@ -46,7 +47,7 @@ def layer_bytes(recipe: Recipe, layer: AttentionLayer, dtype: torch.dtype, token
             codes += max(32, codes // 9)  # This is the slack at which `Store.resize` shrinks a buffer.
         elif spare:
             codes += max(16, codes // 16)
-        if spare and recipe.window >= 64:
+        if spare and recipe.window > SHORT_WINDOW:
             copies += window // 16
         total += codes * cost.code + recipe.sinks * cost.exact + copies * cost.recent + cost.statistics
     return total

@@ -45,7 +45,7 @@ def row_bytes(bits: Sequence[int]) -> int:
 
 
 def allocate(
-    variances: Sequence[Tensor], tokens: Sequence[int], budget: float, penalty: float
+    variances: Sequence[Tensor], tokens: Sequence[int], budget: float, penalties: Sequence[float]
 ) -> list[list[int]]:
     """The bits of every component, at the lowest price at which all the codes fit in `budget` bytes.
 
@@ -54,7 +54,8 @@ def allocate(
     """
 
     def at(log_price: float) -> tuple[list[list[int]], int]:
-        bits = [bits_at(w, n * math.exp(log_price), penalty) for w, n in zip(variances, tokens, strict=True)]
+        parts = zip(variances, tokens, penalties, strict=True)
+        bits = [bits_at(w, n * math.exp(log_price), penalty) for w, n, penalty in parts]
         return bits, sum(len(w) * n * row_bytes(b) for w, n, b in zip(variances, tokens, bits, strict=True))
 
     low, high = -90.0, 40.0

@@ -27,18 +27,21 @@ def full_basis(covariance: Tensor, curvature: Tensor) -> Basis:
     return Basis((root @ rotation).float(), _positive(variances).float())
 
 
-def pairwise_basis(covariance: Tensor, curvature: Tensor, rope: Rope) -> Basis:
-    """A basis that only scales and reorders RoPE's pairs of channels, and so serves keys after RoPE."""
-    heads, dim, _ = covariance.shape
-    channels = torch.arange(dim)
-    rotary = torch.stack([channels[half] for half in rope.halves], dim=1)
-    pairs = torch.cat((rotary, channels[rotary.numel() :].view(-1, 2)))  # The others pair up as they come.
+def pairwise_basis(covariance: Tensor, curvature: Tensor, rope: Rope, dim: int) -> Basis:
+    """A basis that only scales and reorders RoPE's pairs of channels, and so serves keys after RoPE.
+
+    Both matrices are (blocks, n, n), and a block is one or more heads of `dim` channels.
+    """
+    blocks, n, _ = covariance.shape
+    channels = torch.arange(n).view(-1, dim)
+    rotary = torch.stack([channels[:, half] for half in rope.halves], dim=2).flatten(1)
+    pairs = torch.cat((rotary, channels[:, rotary.shape[1] :]), dim=1).view(-1, 2)  # The rest, as they come.
     s, g = (
         _positive(m.diagonal(dim1=1, dim2=2)[:, pairs].mean(-1).double()) for m in (covariance, curvature)
     )
     variances, order = (s * g).sort()
     scales = g.gather(1, order).sqrt().repeat_interleave(2, dim=1).float()
-    matrix = torch.zeros(heads, dim, dim).scatter_(1, pairs[order].view(heads, 1, dim), scales[:, None])
+    matrix = torch.zeros(blocks, n, n).scatter_(1, pairs[order].view(blocks, 1, n), scales[:, None])
     return Basis(matrix, _positive(variances).repeat_interleave(2, dim=1).float())
 
 

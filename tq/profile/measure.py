@@ -15,11 +15,13 @@ from tq.numerics import check_finite
 from tq.profile import gradients
 from tq.profile.bases import full_basis, pairwise_basis
 from tq.profile.gradients import Sample
-from tq.profile.profile import CONTEXT, SIDES, SINKS, WINDOW, Measured, Profile, fingerprint
+from tq.profile.profile import CONTEXT, FAST_PENALTY, PENALTY, SIDES, SINKS, Measured, Profile, fingerprint
 
+WINDOW = 64
 PROMPT = 256  # A cache centres on the mean of its prompt, so the covariance is about the mean of these.
-SHORTEST = 4 * WINDOW  # A shorter piece of text has few queries beyond the window, and is left out.
+SHORTEST = 2 * WINDOW  # A shorter piece of text has few queries beyond the window, and is left out.
 MAX_BLOCK = 384  # The channels that share a matrix. A larger one would need more text, memory and time.
+MAX_FAST_BLOCK = 256  # A fast recipe's scan slows with its block, and Triton's takes no larger one.
 MAX_CHARACTERS = 2**24
 
 
@@ -70,7 +72,7 @@ def fit(
         sliding_window = getattr(layers[layer], "sliding_window", None) if layer < len(layers) else None
         held = min(CONTEXT, sliding_window - 1) if sliding_window else CONTEXT
         measured[layer, side] = found.measured(find_rope(model, layer) if side == "keys" else None, held)
-    return Profile(name_of(model), fingerprint(model), measured, tokens=sum(map(len, pieces)))
+    return Profile(name_of(model), fingerprint(model), measured, sum(map(len, pieces)), WINDOW)
 
 
 def _documents(text: str | Sequence[str] | None) -> list[str]:
@@ -95,6 +97,11 @@ def _pieces(tokenizer: Any, documents: list[str], length: int) -> Iterator[Tenso
                 yield torch.tensor(piece)
 
 
+def _heads_in_block(heads: int, dim: int, most: int) -> int:
+    """The largest divisor of `heads` that has at most so many channels, or else 1."""
+    return max(h for h in range(1, heads + 1) if heads % h == 0 and (h == 1 or h * dim <= most))
+
+
 class _Moments:
     """Sums over the tokens of one layer's keys, or its values. The matrices are (blocks, n, n)."""
 
@@ -106,7 +113,7 @@ class _Moments:
 
     def add(self, sample: Sample) -> None:
         heads, _, dim = sample.vectors.shape
-        size = max(h for h in range(1, heads + 1) if heads % h == 0 and (h == 1 or h * dim <= MAX_BLOCK))
+        size = _heads_in_block(heads, dim, MAX_BLOCK)
         centred = sample.vectors - sample.vectors[:, 1:PROMPT].mean(1, keepdim=True)
         x, g = (
             z[:, SINKS:].unflatten(0, (-1, size)).transpose(1, 2).flatten(2)
@@ -122,10 +129,13 @@ class _Moments:
 
     def measured(self, rope: Rope | None, held: int) -> Measured:
         mean, s, g = self.total / self.tokens, self.covariance / self.tokens, self.curvature / self.tokens
-        dim = mean.shape[1]
-        # A head's own matrices lie along the diagonal of its block's.
-        own = [m.unfold(1, dim, dim).unfold(2, dim, dim).diagonal(dim1=1, dim2=2) for m in (s, g)]
-        own_s, own_g = (m.permute(0, 3, 1, 2).flatten(0, 1) for m in own)
-        has_rope = rope is not None and 2 * len(rope.steps) <= dim
-        by_head = pairwise_basis(own_s, own_g, rope) if rope and has_rope else full_basis(own_s, own_g)
-        return Measured(mean, full_basis(s, g), by_head, held)
+        dim, basis = mean.shape[1], full_basis(s, g)
+        n = dim * _heads_in_block(s.shape[1] // dim, dim, MAX_FAST_BLOCK)
+        # A smaller block's matrices lie along the diagonal of the larger one's.
+        parts = [m.unfold(1, n, n).unfold(2, n, n).diagonal(dim1=1, dim2=2) for m in (s, g)]
+        fast_s, fast_g = (m.permute(0, 3, 1, 2).flatten(0, 1) for m in parts)
+        if rope is not None and 2 * len(rope.steps) <= dim:
+            return Measured(mean, basis, pairwise_basis(fast_s, fast_g, rope, dim), FAST_PENALTY, held)
+        if n < s.shape[1]:
+            return Measured(mean, basis, full_basis(fast_s, fast_g), FAST_PENALTY, held)
+        return Measured(mean, basis, basis, PENALTY, held)

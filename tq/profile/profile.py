@@ -12,16 +12,17 @@ from tq import files
 from tq.kv.identity import ROUNDING, name_of
 from tq.kv.recipe import Recipe
 from tq.kv.rope import Rope
-from tq.kv.transform import AcrossHeads, ByHead, TransformCode
+from tq.kv.transform import AfterRope, BeforeRope, TransformCode
 from tq.kv.window import STEP_BYTES
 from tq.profile.allocation import allocate, transform_code
 from tq.profile.bases import Basis
 
-FORMAT = "1"
+FORMAT = "2"
 CONTEXT = 2048  # A budget is the whole cost at this many tokens.
-SINKS, WINDOW = 4, 32
+SINKS = 4
+FORMAT_1_WINDOW = 32
 SIDES = ("keys", "values")
-# See `bits_at`. In a fast recipe the components are still correlated, so their losses add up too.
+# See `bits_at`. The second is for a basis that leaves components correlated, so that their losses add up too.
 PENALTY, FAST_PENALTY = 3.0, 32.0
 
 
@@ -29,14 +30,15 @@ class Measured(NamedTuple):
     """One layer's keys, or its values."""
 
     mean: Tensor  # (heads, dim)
-    across_heads: Basis
-    by_head: Basis
+    basis: Basis
+    fast_basis: Basis  # It may be the very same.
+    fast_penalty: float
     held: int  # The tokens that the layer holds out of `CONTEXT`, which a sliding window limits.
 
-    def fixed_bytes(self) -> int:
+    def fixed_bytes(self, window: int) -> int:
         """All but the codes, in a float32 model: sinks, the mean, the window, and the places of a few."""
         heads, dim = self.mean.shape
-        window = min(WINDOW, self.held + 1)
+        window = min(window, self.held + 1)
         return heads * (4 * dim * (SINKS + 1) + window * (dim + STEP_BYTES)) + 4 * SINKS + 8
 
 
@@ -60,9 +62,15 @@ class Profile:
     """
 
     def __init__(
-        self, model: str, fingerprint: Tensor, measured: dict[tuple[int, str], Measured], tokens: int
+        self,
+        model: str,
+        fingerprint: Tensor,
+        measured: dict[tuple[int, str], Measured],
+        tokens: int,
+        window: int = FORMAT_1_WINDOW,
     ) -> None:
         self.model, self.tokens, self._fingerprint, self._measured = model, tokens, fingerprint, measured
+        self._window = window  # The gradients left out the queries that read a token from the window.
 
     @property
     def nbytes(self) -> int:
@@ -79,18 +87,17 @@ class Profile:
             seed: Fixes the rotations.
         """
         check_bits(bits)
-        parts = list(self._measured.values())
-        budget = sum(bits / 8 * part.held * part.mean.numel() - part.fixed_bytes() for part in parts)
-        variances = [(part.by_head if fast else part.across_heads).variances for part in parts]
+        parts, window = list(self._measured.values()), self._window
+        budget = sum(bits / 8 * part.held * part.mean.numel() - part.fixed_bytes(window) for part in parts)
+        variances = [(part.fast_basis if fast else part.basis).variances for part in parts]
+        penalties = [part.fast_penalty if fast else PENALTY for part in parts]
         try:
-            shares = allocate(
-                variances, [part.held for part in parts], budget, FAST_PENALTY if fast else PENALTY
-            )
+            shares = allocate(variances, [part.held for part in parts], budget, penalties)
         except ValueError as error:
             raise ValueError(f"{bits} bits are too few for {self.model}: {error}") from None
         allocation = dict(zip(self._measured, shares, strict=True))
         keys, values = (_Maker(self, side, bool(fast), float(bits), allocation, {}) for side in SIDES)
-        return Recipe(keys, values, sinks=SINKS, window=WINDOW, window_bits=8, seed=seed)
+        return Recipe(keys, values, sinks=SINKS, window=window, window_bits=8, seed=seed)
 
     def _check(self, model: Any) -> None:
         if model.get_input_embeddings().weight.is_meta:  # A model with no weights is only being planned for.
@@ -105,26 +112,35 @@ class Profile:
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {"fingerprint": self._fingerprint}
         for (layer, side), part in self._measured.items():
-            names = (f"{layer}.{side}.{name}" for name in _TENSORS)
-            tensors |= zip(names, (part.mean, *part.across_heads, *part.by_head), strict=True)
+            held = (part.mean, *part.basis, *(() if part.fast_basis is part.basis else part.fast_basis))
+            tensors |= zip((f"{layer}.{side}.{name}" for name in _TENSORS), held, strict=False)
         return tensors
 
     def save(self, path: files.FilePath) -> None:
         """Write a safetensors file. If that is interrupted, a file that was already there stays whole."""
         held = {layer: part.held for (layer, _), part in self._measured.items()}
-        header = {"model": self.model, "tokens": str(self.tokens), "held": json.dumps(held)}
+        penalties = {f"{layer}.{side}": part.fast_penalty for (layer, side), part in self._measured.items()}
+        facts = {"tokens": self.tokens, "window": self._window, "held": held, "fast_penalties": penalties}
+        header = {"model": self.model} | {key: json.dumps(fact) for key, fact in facts.items()}
         files.write(path, "profile", FORMAT, header, self._tensors())
 
     @classmethod
     def load(cls, path: files.FilePath) -> Self:
         """Read a file that `save` wrote."""
-        (header, tensors), measured = files.read(path, "profile", FORMAT), {}
+        (header, tensors), measured = files.read(path, "profile", "1", FORMAT), {}
         try:
+            if header["tq_profile"] == "1":
+                header, tensors = _from_format_1(header, tensors)
+            penalties = json.loads(header["fast_penalties"])
             for layer, held in json.loads(header["held"]).items():
                 for side in SIDES:
-                    mean, *bases = (tensors[f"{layer}.{side}.{name}"] for name in _TENSORS)
-                    measured[int(layer), side] = Measured(mean, Basis(*bases[:2]), Basis(*bases[2:]), held)
-            return cls(header["model"], tensors["fingerprint"], measured, int(header["tokens"]))
+                    mean, *names = (f"{layer}.{side}.{name}" for name in _TENSORS)
+                    basis = Basis(*(tensors[name] for name in names[:2]))
+                    fast = Basis(*(tensors[name] for name in names[2:])) if names[2] in tensors else basis
+                    penalty = penalties[f"{layer}.{side}"]
+                    measured[int(layer), side] = Measured(tensors[mean], basis, fast, penalty, held)
+            counts = int(header["tokens"]), int(header["window"])
+            return cls(header["model"], tensors["fingerprint"], measured, *counts)
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it lacks {error}") from None
 
@@ -132,7 +148,18 @@ class Profile:
         return f"Profile({self.model!r}, tokens={self.tokens}, nbytes={self.nbytes})"
 
 
-_TENSORS = ("mean", "across_heads.matrix", "across_heads.variances", "by_head.matrix", "by_head.variances")
+_TENSORS = ("mean", "basis.matrix", "basis.variances", "fast_basis.matrix", "fast_basis.variances")
+
+
+def _from_format_1(
+    header: dict[str, str], tensors: dict[str, Tensor]
+) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The same profile in today's format. Its recipes make the codes that they always did."""
+    penalties = {f"{layer}.{side}": FAST_PENALTY for layer in json.loads(header["held"]) for side in SIDES}
+    return header | {"window": str(FORMAT_1_WINDOW), "fast_penalties": json.dumps(penalties)}, {
+        name.replace("across_heads", "basis").replace("by_head", "fast_basis"): x
+        for name, x in tensors.items()
+    }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -148,7 +175,7 @@ class _Maker:
 
     def __call__(
         self, dim: int, seed: int, layer: int, heads: int, rope: Rope | None
-    ) -> ByHead | AcrossHeads:
+    ) -> AfterRope | BeforeRope:
         part = self.profile._measured.get((layer, self.side))
         if part is None or part.mean.shape != (heads, dim):
             raise ValueError(
@@ -156,10 +183,10 @@ class _Maker:
             )
         latest = self.codes.get(layer)
         if latest is None or latest[0] != seed:
-            basis, bits = part.by_head if self.fast else part.across_heads, self.allocation[layer, self.side]
+            basis, bits = part.fast_basis if self.fast else part.basis, self.allocation[layer, self.side]
             with torch.inference_mode(False):
                 latest = self.codes[layer] = seed, transform_code(basis, bits, part.mean, seed)
-        return (ByHead if self.fast else AcrossHeads)(latest[1], rope)
+        return (AfterRope if self.fast else BeforeRope)(latest[1], rope)
 
     @property
     def needs_positions(self) -> bool:

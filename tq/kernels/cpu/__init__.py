@@ -1,8 +1,8 @@
 """The Numba kernels: encoding, attention and search on packed codes, for any CPU.
 
 Start with `attention`, then `unpack`, `products` and `softmax`: they are the decode step. `encoder` and
-`rounding` make the codes, and `means` adds centring to both. `rebuilding` serves keys that were stored before
-RoPE, and `search` scores codes for `top_k`. `index` and `signs` are `tq.Index`'s search.
+`rounding` make the codes, and `means` adds centring to both. `transforms` serves fitted bases, and `window`
+the exact tokens. `search` scores codes for `top_k`, and `index` and `signs` are `tq.Index`'s search.
 
 The rest is support. `records` checks the tensors and describes them in the records of `job` and `tables`,
 `launch` divides the work, and `decoding` does both once for many steps. `compilation` and `threads` build and
@@ -16,4 +16,6 @@ from tq.kernels.cpu.decoding import DecodeSteps
 from tq.kernels.cpu.launch import attend, encode
 from tq.kernels.cpu.records import check_supported
 
-__all__ = ["DecodeSteps", "attend", "encode", "check_supported"]
+TAKES_STORES = True  # See `tq.kernels.dispatch.LayerKernels`.
+
+__all__ = ["TAKES_STORES", "DecodeSteps", "attend", "encode", "check_supported"]

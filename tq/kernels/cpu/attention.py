@@ -5,15 +5,13 @@ of tokens at a time, and rotates that sum back once. Start reading at `attend_ta
 """
 
 from tq.kernels.cpu.floats import LOWEST, read
-from tq.kernels.cpu.job import AttendJob, ExactTokens, Task, mark_coded, visible, window_start
+from tq.kernels.cpu.job import AttendJob, ExactTokens, Task, mark_coded, own_head, visible, window_start
 from tq.kernels.cpu.means import add_mean_scores, find_amplitudes
 from tq.kernels.cpu.products import BLOCK, add_product, dot_rows
-from tq.kernels.cpu.rebuilding import rebuild
 from tq.kernels.cpu.simd import (
     FLOATS,
     LANES,
     LONGS,
-    Bytes,
     Floats,
     Longs,
     atomic_increment,
@@ -27,7 +25,9 @@ from tq.kernels.cpu.simd import (
 )
 from tq.kernels.cpu.softmax import RUNNING_MAX, SCORE_OFFSET, denominator_of, merge, update_softmax
 from tq.kernels.cpu.tables import stage_of
+from tq.kernels.cpu.transforms import fold_queries, rebuild, unfold_values
 from tq.kernels.cpu.unpack import unpack
+from tq.kernels.cpu.window import copy_to_tile
 
 
 @kernel
@@ -36,21 +36,23 @@ def _rotate_queries(job: AttendJob, task: Task) -> None:
     keys, row_stride, dim = job.keys, job.row_stride, job.keys.layout.dim
     ordered = task.temporary if present(keys.order) else task.query
     for row in range(task.rows):
-        query, state = task.query + row * row_stride, task.softmax + row * row_stride
+        own, state = own_head(job, row) * keys.head_dim, task.softmax + row * row_stride
+        query = task.query + (row * row_stride + own)
         start = task.batch * job.batch_stride + (task.first_query + row // job.group) * job.query_stride
         start += (task.head % job.heads * job.group + row % job.group) * job.head_stride
-        read(job.query, job.dtype_code, start, dim, query)
-        for j in range(0, dim, LANES):
+        read(job.query, job.dtype_code, start, keys.head_dim, query)
+        for j in range(0, keys.head_dim, LANES):
             store(query + j, load(query + j, LANES) * job.scaling)
         if present(keys.order):
             for j in range(dim):
                 ordered[row * row_stride + j] = query[keys.order[task.head * dim + j]]
-        if present(keys.mean) and not present(keys.rebuild):
-            mean = keys.mean + task.head * dim
-            state[SCORE_OFFSET] = find_amplitudes(
-                query, dim, mean, keys.rope, task.amplitudes + row * row_stride
-            )
+        if present(keys.mean) and not present(keys.transform.sorting):
+            mean, amplitudes = keys.mean + (task.head * dim + own), task.amplitudes + row * row_stride
+            state[SCORE_OFFSET] = find_amplitudes(query, keys.head_dim, mean, keys.rope, amplitudes)
         state[RUNNING_MAX] = LOWEST
+    if present(keys.transform.basis):
+        fold_queries(job, task)
+        return
     for number in range(keys.layout.stage_count):
         stage = stage_of(keys.layout, number)
         count, out = stage.count, task.rotated + stage.column
@@ -70,9 +72,9 @@ def _read_codes(job: AttendJob, task: Task, start: int, stop: int) -> None:
         if not mark_coded(job, task, position, count, last_sink):
             continue
         unpack(keys, task.head, position - job.origin, count, tile, task.spare)
-        if present(keys.rebuild):
+        if present(keys.transform.sorting):
             rebuild(job, task, position)
-            dot_rows(task.query, rows, row_stride, tile, keys.layout.dim, scores)
+            dot_rows(task.rotated, rows, row_stride, tile, keys.layout.dim, scores)
         else:
             dot_rows(task.rotated, rows, row_stride, tile, keys.layout.width, scores)
             if keys.rope.pairs:
@@ -88,12 +90,13 @@ def _read_codes(job: AttendJob, task: Task, start: int, stop: int) -> None:
 def _rotate_back(job: AttendJob, task: Task) -> None:
     """Undo the values' rotation, channel order and centring on the numerator, giving `task.result`."""
     values, row_stride, dim = job.values, job.row_stride, job.values.layout.dim
-    for number in range(values.layout.stage_count):
-        stage = stage_of(values.layout, number)
-        count, out = stage.count, task.result + stage.start
-        add_product(
-            task.numerator + stage.column, task.rows, row_stride, stage.backward, count, count, count, out
-        )
+    if present(values.transform.basis):
+        unfold_values(job, task)
+    else:
+        for number in range(values.layout.stage_count):
+            stage = stage_of(values.layout, number)
+            count, levels, out = stage.count, task.numerator + stage.column, task.result + stage.start
+            add_product(levels, task.rows, row_stride, stage.backward, count, count, count, out)
     for row in range(task.rows):
         result, state = task.result + row * row_stride, task.softmax + row * row_stride
         if present(values.order):
@@ -106,16 +109,6 @@ def _rotate_back(job: AttendJob, task: Task) -> None:
             for j in range(dim):
                 result[j] += denominator * mean[j]
         state[SCORE_OFFSET] = 0  # The exact keys that follow are not centred.
-
-
-@kernel
-def _copy_to_tile(exact: ExactTokens, tensor: Bytes, dim: int, task: Task, first: int, count: int) -> None:
-    """Fill the tile with `count` exact keys or values from row `first` on, in float32."""
-    clear(task.spare + dim, LANES)
-    for t in range(count):
-        read(tensor, exact.dtype_code, (task.head * exact.rows + first + t) * dim, dim, task.spare)
-        for j in range(0, dim, LANES):
-            store(task.tile + (j * BLOCK + t * LANES), load(task.spare + j, LANES))
 
 
 @kernel
@@ -134,10 +127,10 @@ def _read_exact(job: AttendJob, task: Task, exact: ExactTokens, start: int, stop
                 if (position < window_start(job, query)) == are_sinks:
                     seen |= visible(job, task.batch, query, position) << t
             task.seen[i] = seen
-        _copy_to_tile(exact, exact.keys, key_dim, task, first, count)
+        copy_to_tile(job, task, exact, 0, first, count)
         dot_rows(task.query, rows, row_stride, task.tile, key_dim, task.scores)
         update_softmax(job, task, task.result)
-        _copy_to_tile(exact, exact.values, value_dim, task, first, count)
+        copy_to_tile(job, task, exact, 1, first, count)
         add_product(task.scores, rows, row_stride, task.tile, BLOCK, count, value_dim, task.result)
 
 
@@ -192,7 +185,7 @@ def attend_task(job: AttendJob, number: int, scratch: Floats, shared: Longs) -> 
             stop -= job.queries - task.first_query - task.queries
         _read_exact(job, task, recent, start - recent.start, stop - recent.start)
 
-    dim = job.values.layout.dim
+    dim = job.values.head_dim
     split_stride = job.queries_per_task * job.group * (dim + 2)
     finished = shared + unit * (1 + (job.splits * split_stride + 1) // 2)
     partials = view(finished + 1, FLOATS)
@@ -200,8 +193,9 @@ def attend_task(job: AttendJob, number: int, scratch: Floats, shared: Longs) -> 
         partial = partials + (split * split_stride + row * (dim + 2))
         state = task.softmax + row * job.row_stride
         partial[0], partial[1] = state[RUNNING_MAX], denominator_of(state)
+        result = task.result + (row * job.row_stride + own_head(job, row) * dim)
         for j in range(dim):
-            partial[2 + j] = task.result[row * job.row_stride + j]
+            partial[2 + j] = result[j]
     # The last task of the unit to finish merges the splits, so no thread waits.
     if atomic_increment(finished) == job.splits - 1:
         for row in range(task.rows):

@@ -16,7 +16,7 @@ from tq.kernels.cpu import threads
 from tq.kernels.cpu.encoder import ENCODE_JOB, SCRATCH_ROWS
 from tq.kernels.cpu.job import ATTEND_JOB, EXACT
 from tq.kernels.cpu.launch import Attention, attend_job, encode_job, start_attention
-from tq.kernels.cpu.records import address_of, readable
+from tq.kernels.cpu.records import describe_window, head_dim, readable
 from tq.kv.history import History
 
 _X, _ROW, _POSITION, _OLD, _NEW = map(ENCODE_JOB.word, ("x", "row", "position", "old_window", "new_window"))
@@ -42,17 +42,20 @@ class DecodeSteps:
         self.context = context._replace(recent=None)  # It keeps alive what the jobs point to.
         self.forms, self.window = (_form(keys), _form(values)), context.recent.window if context.recent else 0
         self.words, self.scratch, self.work = array("q"), 0, 0
-        self.heads, row = keys.shape[0] * keys.shape[1], context.length - context.origin
+        self.heads, row = context.keys.indices.shape[:2].numel(), context.length - context.origin
         for side, (x, codes) in enumerate(((keys, context.keys), (values, context.values))):
-            if readable(x, codes.layout.dim) is not x or x.shape[:3] != (*keys.shape[:2], 1):
+            if readable(x, head_dim(codes)) is not x or x.shape[:3] != (*keys.shape[:2], 1):
                 raise ValueError(f"expected one token with contiguous channels, not {_form(x)}")
+            job = encode_job(x, codes, row, context.length)
             if context.recent:
                 recent = context.recent.values if side else context.recent.keys
-                address_of(recent, (*x.shape[:2], self.window, x.shape[3]), x.dtype)
-            job = encode_job(x, codes, row, context.length)._replace(window=self.window)
+                shape = (*x.shape[:2], self.window, x.shape[3])
+                dtype = torch.uint8 if recent.dtype is torch.uint8 else x.dtype
+                _, in_bytes = describe_window(recent, shape, dtype, context.recent.centred[side])
+                job = job._replace(window=self.window, in_bytes=in_bytes)
             self.words.frombytes(ENCODE_JOB.pack(job))
             self.scratch = max(self.scratch, SCRATCH_ROWS * job.row_stride)
-            self.work += self.heads * x.shape[3] ** 2
+            self.work += self.heads * codes.layout.dim**2
         self.end = context.origin + min(context.keys.indices.shape[2], context.values.indices.shape[2])
         self.attention: tuple[Any, Attention] | None = None  # The query's form and scaling, and their job.
 
@@ -94,7 +97,7 @@ class DecodeSteps:
 
     def prepare(self, query: Tensor, context: Context, scaling: float) -> None:
         """Write the job for queries like this one. The context is that of a history from `extended`."""
-        if readable(query, context.keys.layout.dim) is query:
+        if readable(query, head_dim(context.keys)) is query:
             self.attention = (_form(query), scaling), attend_job(query, context, None, scaling)
 
     def __reduce__(self) -> tuple[Any, ...]:

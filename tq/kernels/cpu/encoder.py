@@ -1,7 +1,7 @@
 """A faster `tq.kv.store.Store._encode`: `Quantizer.quantize` and `Layout.pack`, one vector at a time.
 
-It also does the work of the wrappers `Centred` and `OutliersFirst`. A token takes the same instructions alone
-as in a prompt, so it gets the same codes.
+It also does the work of `Centred`, `OutliersFirst` and `tq.kv.transform`. A token takes the same
+instructions alone as in a prompt, so it gets the same codes.
 """
 
 import math
@@ -10,7 +10,8 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from tq.kernels.cpu.floats import FLOAT32, TINY, read, write
-from tq.kernels.cpu.means import subtract_mean
+from tq.kernels.cpu.job import IN_BYTES, NOT_IN_BYTES
+from tq.kernels.cpu.means import add_mean, rope_position
 from tq.kernels.cpu.products import add_product
 from tq.kernels.cpu.rounding import round_along_trellis, round_each
 from tq.kernels.cpu.simd import (
@@ -35,6 +36,9 @@ from tq.kernels.cpu.simd import (
     zeros,
 )
 from tq.kernels.cpu.tables import CODES, StageTables, stage_of
+from tq.kernels.cpu.transforms import to_components
+from tq.kernels.cpu.window import to_bytes
+from tq.kv.window import STEP_BYTES
 from tq.scales import SCALES
 
 TOKENS_PER_TASK = 64
@@ -56,10 +60,11 @@ class EncodeJob(NamedTuple):
     row: int  # The row of the codes that the first token is written to.
     position: int  # The first token's position, which RoPE needs.
     row_stride: int  # The floats in each row of scratch space.
-    # With one token, the window of recent tokens may move on too. Both have x's dtype.
+    # With one token, the window of recent tokens may move on too. Both have x's dtype, or 8 bits.
     window: int = 0
     old_window: Bytes = 0
     new_window: Bytes = 0
+    in_bytes: Annotated[Any, IN_BYTES] = NOT_IN_BYTES
 
 
 ENCODE_JOB = Record(EncodeJob)
@@ -121,16 +126,25 @@ def _pack(indices: Ints, count: int, bits: int, packed: Bytes) -> None:
 
 
 @kernel
-def _move_window(job: EncodeJob, head: int, source: int) -> None:
-    """Fill a head's new window with all but the oldest token of its old one, and then the new token."""
-    element = 4 if job.dtype_code == FLOAT32 else 2
-    size = job.codes.layout.dim * element
-    start, kept = head * job.window * size, (job.window - 1) * size
-    old, new, token = job.old_window + (start + size), job.new_window + start, job.x + source * element
-    for i in range(kept):
-        new[i] = old[i]
-    for i in range(size):
-        new[kept + i] = token[i]
+def _move_window(job: EncodeJob, head: int, source: int, x: Floats, spare: Floats) -> None:
+    """Fill a head's new window with all but the oldest token of its old one, and then the new token.
+
+    That is `job.x` from element `source` on. A window in 8 bits takes it from x, where it is in float32.
+    """
+    dim, element = job.codes.head_dim, 4 if job.dtype_code == FLOAT32 else 2
+    size = dim + STEP_BYTES if present(job.in_bytes.rotation) else dim * element
+    heads, kept = job.codes.layout.dim // dim, (job.window - 1) * size
+    for own in range(heads):
+        start = (head * heads + own) * job.window * size
+        old, new = job.old_window + (start + size), job.new_window + start
+        for i in range(kept):
+            new[i] = old[i]
+        if present(job.in_bytes.rotation):
+            to_bytes(x + own * dim, dim, job.in_bytes, new + kept, job.row_stride, spare)
+        else:
+            token = job.x + (source + own * job.head_stride) * element
+            for i in range(size):
+                new[kept + i] = token[i]
 
 
 @kernel
@@ -141,15 +155,22 @@ def encode_task(job: EncodeJob, task: int, scratch: Floats) -> None:
     indices, spare = view(scratch + 4 * row_stride, INTS), scratch + 5 * row_stride
     tasks_per_head, dim, one = (job.tokens + TOKENS_PER_TASK - 1) // TOKENS_PER_TASK, layout.dim, 1
     head, first = task // tasks_per_head, task % tasks_per_head * TOKENS_PER_TASK
-    source = head // job.heads * job.batch_stride + head % job.heads * job.head_stride
-    if job.window:
-        _move_window(job, head, source)
+    batch, head_dim = head // job.heads, codes.head_dim
+    source = batch * job.batch_stride + head % job.heads * (dim // head_dim) * job.head_stride
 
     for token in range(first, min(first + TOKENS_PER_TASK, job.tokens)):
-        unordered = spare if present(codes.order) else x
-        read(job.x, job.dtype_code, source + token * job.token_stride, dim, unordered)
+        unordered, position = spare if present(codes.order) else x, rope_position(codes, batch, job.position)
+        for own in range(dim // head_dim):
+            start = source + own * job.head_stride + token * job.token_stride
+            read(job.x, job.dtype_code, start, head_dim, unordered + own * head_dim)
+        if job.window and not job.in_bytes.centred:
+            _move_window(job, head, source, unordered, y)
         if present(codes.mean):
-            subtract_mean(unordered, dim, codes.mean + head * dim, codes.rope, job.position + token, y)
+            add_mean(unordered, -1.0, codes, head, position + token, y)
+        if job.window and job.in_bytes.centred:
+            _move_window(job, head, source, unordered, y)
+        if present(codes.transform.basis):
+            to_components(codes, head % job.heads, position + token, x, row_stride, spare)
         if present(codes.order):
             for j in range(dim):
                 x[j] = unordered[codes.order[head * dim + j]]

@@ -12,6 +12,18 @@ from tq.kernels.cpu.simd import Bytes, Floats, Longs, Record, inlined, kernel, p
 from tq.kernels.cpu.tables import CODES, round_up
 
 
+class InBytes(NamedTuple):
+    """How to read or write a window that is held in 8 bits. For any other, the rotation is null."""
+
+    rotation: Floats = 0
+    inverse: Floats = 0
+    centred: int = 0
+
+
+IN_BYTES = Record(InBytes)
+NOT_IN_BYTES = IN_BYTES.pack(InBytes())
+
+
 class ExactTokens(NamedTuple):
     """A `Sinks` or a `Recent`. It has no rows if the recipe keeps no such tokens."""
 
@@ -22,6 +34,8 @@ class ExactTokens(NamedTuple):
     positions: Longs = 0  # Only sinks have these.
     start: int = 0  # The position of the recent token in row 0.
     window: int = 0
+    key_bytes: Annotated[Any, IN_BYTES] = NOT_IN_BYTES
+    value_bytes: Annotated[Any, IN_BYTES] = NOT_IN_BYTES
 
 
 class Mask(NamedTuple):
@@ -50,7 +64,7 @@ class AttendJob(NamedTuple):
     head_stride: int
     query_stride: int
     scaling: float
-    heads: int  # The number of key heads.
+    heads: int  # The number of key heads, or of blocks of them if they have a fitted basis.
     group: int  # The number of query heads that share each.
     queries: int
     origin: int  # This and the next two are those of the `Context`.
@@ -89,6 +103,12 @@ class Task(NamedTuple):
 def scratch_rows(rows: int) -> int:
     """The rows that a `Task` takes: three tiles, and nine arrays with room for `add_product` to overrun."""
     return 3 * BLOCK + 9 * round_up(rows, 4)
+
+
+@inlined
+def own_head(job: AttendJob, row: int) -> int:
+    """Which of a block's heads the row attends to. Without a fitted basis there is only one."""
+    return row % job.group * (job.keys.layout.dim // job.keys.head_dim) // job.group
 
 
 @inlined

@@ -12,9 +12,10 @@ from tq.kernels.cpu.attention import shared_words
 from tq.kernels.cpu.encoder import ENCODE_JOB, SCRATCH_ROWS, TOKENS_PER_TASK, EncodeJob
 from tq.kernels.cpu.floats import DTYPE_CODES
 from tq.kernels.cpu.job import ATTEND_JOB, AttendJob, scratch_rows
-from tq.kernels.cpu.records import describe_codes, describe_exact, describe_mask, readable
+from tq.kernels.cpu.records import describe_codes, describe_exact, describe_mask, head_dim, readable
 
 ROWS_PER_TASK = 32  # More rows than this would push the tile out of the L1 cache.
+MAX_BLOCK_QUERIES = 32  # With more, the general path is faster on a block of heads, or on keys to rebuild.
 SHORTEST_SPLIT = 256  # In tokens. Each split rotates the query anew, which a shorter one would not repay.
 TASKS_PER_THREAD = 6  # With several tasks each, the other threads make up for one that is held up.
 _SPLITS, _OUTPUT = ATTEND_JOB.word("splits"), ATTEND_JOB.word("output")
@@ -25,9 +26,9 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
 
     x is (batch, heads, tokens, dim). Its first token stands at `position`, and its code goes to `row`.
     """
-    batch, heads, tokens, dim = x.shape
-    x = readable(x, codes.layout.dim)
+    x = readable(x, head_dim(codes))
     job = encode_job(x, codes, row, position)
+    batch, heads, tokens, dim = len(x), job.heads, job.tokens, codes.layout.dim
     tasks = batch * heads * -(-tokens // TOKENS_PER_TASK)
     thread_count = threads.thread_count(batch * heads * tokens * dim * dim)
     threads.run(threads.ENCODE, ENCODE_JOB.pack(job), tasks, thread_count, SCRATCH_ROWS * job.row_stride)
@@ -36,6 +37,9 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
 def encode_job(x: Tensor, codes: Codes, row: int, position: int) -> EncodeJob:
     """The job of `encode`, for an x that is `readable`."""
     (batch, heads, tokens, _), strides = x.shape, x.stride()
+    heads, rest = divmod(heads * head_dim(codes), codes.layout.dim)
+    if rest:
+        raise ValueError(f"{x.shape[1]} heads do not fill blocks of {codes.layout.dim} channels")
     record, _, row_stride, _ = describe_codes(codes, batch, heads, row, row + tokens)
     return EncodeJob(
         codes=record,
@@ -63,9 +67,12 @@ class Attention(NamedTuple):
     scratch: int
 
 
-def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float) -> Tensor:
-    """A faster `tq.kv.attention.attend`. The mask is (batch or 1, 1, queries, length - first)."""
-    query = readable(query, context.keys.layout.dim)
+def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float) -> Tensor | None:
+    """A faster `tq.kv.attention.attend`, or None. The mask is (batch or 1, 1, queries, length - first)."""
+    keys = context.keys
+    if query.shape[2] > MAX_BLOCK_QUERIES and (keys.padding is not None or head_dim(keys) < keys.layout.dim):
+        return None
+    query = readable(query, head_dim(keys))
     return start_attention(attend_job(query, context, mask, scaling), query, context.length - context.first)
 
 
@@ -74,9 +81,10 @@ def attend_job(query: Tensor, context: Context, mask: Tensor | None, scaling: fl
     context.check()
     keys, values, length, origin, first, sinks, recent = context
     batch, query_heads, queries, key_dim = query.shape
-    heads, value_dim = keys.indices.shape[1], values.layout.dim
-    if query_heads % heads:
-        raise ValueError(f"{query_heads} query heads cannot share {heads} key heads evenly")
+    heads, value_dim = keys.indices.shape[1], head_dim(values)
+    key_heads = heads * keys.layout.dim // key_dim  # With a fitted basis, `heads` counts blocks of these.
+    if query_heads % key_heads or key_heads * value_dim != heads * values.layout.dim:
+        raise ValueError(f"{query_heads} query heads cannot share {key_heads} key heads evenly")
     key_record, _, key_row_stride, _ = describe_codes(keys, batch, heads, first - origin, length - origin)
     value_record, _, value_row_stride, _ = describe_codes(
         values, batch, heads, first - origin, length - origin
@@ -86,8 +94,8 @@ def attend_job(query: Tensor, context: Context, mask: Tensor | None, scaling: fl
     job = AttendJob(
         keys=key_record,
         values=value_record,
-        sinks=describe_exact(sinks, batch, heads, key_dim, value_dim),
-        recent=describe_exact(recent, batch, heads, key_dim, value_dim),
+        sinks=describe_exact(sinks, batch, key_heads, (key_dim, value_dim)),
+        recent=describe_exact(recent, batch, key_heads, (key_dim, value_dim)),
         mask=describe_mask(mask, batch, queries, length - first),
         query=query.data_ptr(),
         dtype_code=DTYPE_CODES[query.dtype],
@@ -111,7 +119,7 @@ def attend_job(query: Tensor, context: Context, mask: Tensor | None, scaling: fl
         shape=(batch, queries, query_heads, value_dim),
         units=batch * heads * -(-queries // queries_per_task),
         rows=queries_per_task * group,
-        work=batch * query_heads * queries * (key_dim + value_dim),
+        work=batch * query_heads * queries * (keys.layout.dim + values.layout.dim),
         scratch=scratch_rows(queries_per_task * group) * row_stride,
     )
 

@@ -6,26 +6,44 @@ Rotating (A, B) to a tile's first position leaves only the angles within a tile,
 table however long the context is.
 """
 
+import numpy as np
+
 from tq.kernels.cpu.floats import cosine, sine
 from tq.kernels.cpu.products import BLOCK, add_product
-from tq.kernels.cpu.simd import LANES, Floats, kernel, load, store
-from tq.kernels.cpu.tables import RopeTables
+from tq.kernels.cpu.simd import LANES, Floats, inlined, kernel, load, present, store
+from tq.kernels.cpu.tables import CodeTables, RopeTables
 
 
 @kernel
-def subtract_mean(x: Floats, dim: int, mean: Floats, rope: RopeTables, position: int, spare: Floats) -> None:
-    """x -= apply_rope(mean, rope, position)."""
-    cos, sin = spare, spare + rope.padded
+def add_rotated(
+    x: Floats, weight: float, y: Floats, dim: int, rope: RopeTables, position: int, spare: Floats
+) -> None:
+    """x += weight * apply_rope(y, rope, position)."""
+    cos, sin, factor = spare, spare + rope.padded, np.float32(weight)
     for i in range(0, rope.padded, LANES):
         phase = load(rope.steps + i, LANES) * position  # Overflow is harmless, since 2^32 stands for 2π.
         store(cos + i, cosine(phase))
         store(sin + i, sine(phase))
     for i in range(rope.pairs):
         a, b = i * rope.stride, i * rope.stride + rope.partner_offset
-        x[a] -= mean[a] * cos[i] - mean[b] * sin[i]
-        x[b] -= mean[b] * cos[i] + mean[a] * sin[i]
+        x[a] += factor * (y[a] * cos[i] - y[b] * sin[i])
+        x[b] += factor * (y[b] * cos[i] + y[a] * sin[i])
     for j in range(2 * rope.pairs, dim):
-        x[j] -= mean[j]
+        x[j] += factor * y[j]
+
+
+@inlined
+def rope_position(codes: CodeTables, batch: int, position: int) -> int:
+    """The position at which RoPE shows the mean. Keys coded before RoPE count it without padding."""
+    return position - codes.padding[batch] if present(codes.padding) else position
+
+
+@kernel
+def add_mean(x: Floats, weight: float, codes: CodeTables, head: int, position: int, spare: Floats) -> None:
+    """Add `weight` times the mean, as RoPE shows it at this position, to a vector or to a block of them."""
+    dim = codes.layout.dim
+    for j in range(0, dim, codes.head_dim):
+        add_rotated(x + j, weight, codes.mean + (head * dim + j), codes.head_dim, codes.rope, position, spare)
 
 
 @kernel

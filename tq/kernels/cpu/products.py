@@ -18,17 +18,25 @@ def in_strips(matrix: np.ndarray) -> np.ndarray:
     return padded.reshape(len(matrix), padded.shape[1] // LANES, LANES).transpose(1, 0, 2)
 
 
-@kernel
-def dot_rows(a: Floats, rows: int, row_stride: int, tile: Floats, width: int, out: Floats) -> None:
-    """out = a @ tile.T, which is (rows, BLOCK). Rows of `a` and of `out` are `row_stride` apart."""
-    for first in range(0, BLOCK, LANES):
+@inlined
+def dot_strips(
+    a: Floats, rows: int, row_stride: int, b: Floats, height: int, width: int, out: Floats
+) -> None:
+    """out = a @ b.T, where b has `height` rows, a multiple of LANES. Other rows are `row_stride` apart."""
+    for first in range(0, height, LANES):
         for row in range(rows):
-            products = zeros(SQUARE)  # Each of LANES tokens has a register of partial sums.
+            products = zeros(SQUARE)  # Each of LANES rows of b has a register of partial sums.
             for j in range(0, width, LANES):
-                products += load(tile + (j * BLOCK + first * LANES), SQUARE) * load(
+                products += load(b + (j * height + first * LANES), SQUARE) * load(
                     a + (row * row_stride + j), LANES
                 )
             store(out + (row * row_stride + first), sums(products, LANES))
+
+
+@kernel
+def dot_rows(a: Floats, rows: int, row_stride: int, tile: Floats, width: int, out: Floats) -> None:
+    """out = a @ tile.T, which is (rows, BLOCK)."""
+    dot_strips(a, rows, row_stride, tile, BLOCK, width, out)
 
 
 @inlined

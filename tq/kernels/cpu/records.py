@@ -9,18 +9,20 @@ from torch import Tensor
 
 from tq.kernels.arguments import Codes, Recent, Sinks
 from tq.kernels.cpu.floats import DTYPE_CODES, SCALE_CODES
-from tq.kernels.cpu.job import EXACT, MASK, ExactTokens, Mask
-from tq.kernels.cpu.simd import LANES
+from tq.kernels.cpu.job import EXACT, IN_BYTES, MASK, NOT_IN_BYTES, ExactTokens, InBytes, Mask
 from tq.kernels.cpu.tables import (
     CODES,
+    NO_TRANSFORM,
     STATES,
     CodeTables,
     Prepared,
     prepare_layout,
-    prepare_rebuild,
     prepare_rope,
+    prepare_transform,
     tap_places,
+    window_rotations,
 )
+from tq.kv.window import STEP_BYTES
 from tq.layout import Layout
 
 _NO_TOKENS, _NO_MASK = EXACT.pack(ExactTokens()), MASK.pack(Mask())
@@ -55,6 +57,11 @@ def address_of(x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> 
     return x.data_ptr()
 
 
+def head_dim(codes: Codes) -> int:
+    """The width of one of the model's heads. With a fitted basis, a code holds a block of them."""
+    return codes.transform.mean.shape[1] if codes.transform else codes.layout.dim
+
+
 def readable(x: Tensor, dim: int) -> Tensor:
     """x with each vector's channels side by side in memory. Its other strides may be anything."""
     if x.shape[3] != dim or x.dtype not in DTYPE_CODES or not x.is_cpu:
@@ -86,15 +93,14 @@ def describe_codes(codes: Codes, batch: int, heads: int, start: int, stop: int) 
 
 
 def _describe(codes: Codes, shape: tuple[int, int, int]) -> Described:
-    layout, rope, by_channel = codes.layout, codes.rope, (*shape[:2], codes.layout.dim)
-    if rope is not None and 2 * len(rope.steps) > layout.dim:
-        raise ValueError(f"{len(rope.steps)} rotary pairs do not fit in a width of {layout.dim}")
-    if codes.rebuild is not None:
-        if rope is None or codes.mean is None or codes.padding is None or rope.interleaved:
-            raise ValueError("keys that are rebuilt need a mean, their padding, and a RoPE in halves")
-        if len(rope.steps) % LANES or layout.dim % LANES:
-            raise NotImplementedError(f"they rebuild keys whose channels and pairs come in runs of {LANES}")
-        address_of(codes.rebuild, (shape[1], sum(s.count for s in layout.stages), layout.dim), torch.float32)
+    layout, rope, dim, transform = codes.layout, codes.rope, head_dim(codes), NO_TRANSFORM
+    by_channel = (shape[0], shape[1] * layout.dim // dim, dim)
+    if rope is not None and 2 * len(rope.steps) > dim:
+        raise ValueError(f"{len(rope.steps)} rotary pairs do not fit in a width of {dim}")
+    if codes.transform:
+        if codes.transform.basis.shape[:2] != (shape[1], layout.dim) or codes.mean is None:
+            raise ValueError("a fitted code needs a mean, and a basis for each block of heads")
+        transform = prepare_transform(codes.transform, None if codes.padding is None else rope).record
     tables, rope_tables = prepare_layout(layout), prepare_rope(None if codes.mean is None else rope)
     record = CodeTables(
         layout=tables.record,
@@ -104,25 +110,37 @@ def _describe(codes: Codes, shape: tuple[int, int, int]) -> Described:
         scales=address_of(codes.scales, (*shape, len(layout.stages)), layout.scale_dtype),
         order=address_of(codes.order, by_channel, torch.int16),
         mean=address_of(codes.mean, by_channel, torch.float32),
-        rebuild=0 if codes.rebuild is None else prepare_rebuild(layout, codes.rebuild),
+        head_dim=dim,
+        transform=transform,
         padding=address_of(codes.padding, shape[:1], torch.int64),
     )
     return Described(CODES.pack(record), shape, tables.row_stride, rope_tables)
 
 
-def describe_exact(
-    tokens: Sinks | Recent | None, batch: int, heads: int, key_dim: int, value_dim: int
-) -> bytes:
+def describe_window(
+    x: Tensor, shape: tuple[int, ...], dtype: torch.dtype, centred: bool
+) -> tuple[int, bytes]:
+    """The address and the packed `InBytes` of exact tokens that must have this shape and dtype."""
+    if dtype is not torch.uint8:
+        return address_of(x, shape, dtype), NOT_IN_BYTES
+    form = InBytes(*window_rotations(shape[3])[:2], centred)
+    return address_of(x, (*shape[:3], shape[3] + STEP_BYTES), dtype), IN_BYTES.pack(form)
+
+
+def describe_exact(tokens: Sinks | Recent | None, batch: int, heads: int, dims: tuple[int, int]) -> bytes:
+    """`heads` counts the model's key heads, and `dims` are the widths of one's keys and values."""
     if tokens is None:
         return _NO_TOKENS
     rows, dtype = tokens.keys.shape[2], tokens.keys.dtype
-    keys = address_of(tokens.keys, (batch, heads, rows, key_dim), dtype)
-    values = address_of(tokens.values, (batch, heads, rows, value_dim), dtype)
+    centred = tokens.centred if isinstance(tokens, Recent) else (False, False)
+    keys, key_bytes = describe_window(tokens.keys, (batch, heads, rows, dims[0]), dtype, centred[0])
+    values, value_bytes = describe_window(tokens.values, (batch, heads, rows, dims[1]), dtype, centred[1])
     if isinstance(tokens, Sinks):
         positions = address_of(tokens.positions, (batch, rows), torch.int64)
         return EXACT.pack(ExactTokens(keys, values, DTYPE_CODES[dtype], rows, positions))
+    dtype_code = 0 if dtype is torch.uint8 else DTYPE_CODES[dtype]
     return EXACT.pack(
-        ExactTokens(keys, values, DTYPE_CODES[dtype], rows, start=tokens.start, window=tokens.window)
+        ExactTokens(keys, values, dtype_code, rows, 0, tokens.start, tokens.window, key_bytes, value_bytes)
     )
 
 

@@ -1,11 +1,11 @@
 """What the kernels know about a layout and a rotary encoding, worked out once for each."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from tq import viterbi
 from tq.kernels.cpu.floats import SCALE_CODES
@@ -24,6 +24,8 @@ from tq.kernels.cpu.simd import (
     view,
 )
 from tq.kv.rope import Rope
+from tq.kv.transform import TransformCode
+from tq.kv.window import rotation
 from tq.layout import Layout, Stage
 from tq.scales import SCALES
 
@@ -84,7 +86,20 @@ class RopeTables(NamedTuple):
     )
 
 
+class TransformTables(NamedTuple):
+    """A `TransformCode`, or nulls. Each block of heads has its own two matrices, in strips."""
+
+    basis: Floats = 0  # (n, n): from a centred vector to its components.
+    rebuild: Floats = 0  # (the layout's columns, n): from a code's scaled levels back to that vector.
+    # Keys coded before RoPE are rebuilt with their channels sorted into the halves of one wide RoPE.
+    sorting: Ints = 0
+    pairs: int = 0
+    steps: Ints = 0
+
+
 STAGE, LAYOUT, ROPE = Record(StageTables), Record(LayoutTables), Record(RopeTables)
+TRANSFORM = Record(TransformTables)
+NO_TRANSFORM = TRANSFORM.pack(TransformTables())
 _STAGE_SIZE = STAGE.size
 
 
@@ -98,7 +113,8 @@ class CodeTables(NamedTuple):
     scales: Bytes
     order: Shorts
     mean: Floats
-    rebuild: Floats = 0  # For each head, a matrix in strips with a row for each of the layout's columns.
+    head_dim: int = 0  # With a fitted basis, a vector is a block of the model's heads, each this wide.
+    transform: Annotated[Any, TRANSFORM] = NO_TRANSFORM
     padding: Longs = 0
 
 
@@ -201,17 +217,36 @@ def prepare_layout(layout: Layout) -> Prepared:
     return _LAYOUTS.setdefault(layout, prepared)
 
 
-_MATRICES: WeakKeyDictionary[Layout, tuple[Prepared, int]] = WeakKeyDictionary()
+_TRANSFORMS: WeakKeyDictionary[TransformCode, dict[Rope | None, Prepared]] = WeakKeyDictionary()
 
 
-def prepare_rebuild(layout: Layout, matrices: Tensor) -> int:
-    """The address of the matrices that rebuild keys from this layout's levels. A layout has only one set."""
-    if layout not in _MATRICES:
-        parts = matrices.split([stage.count for stage in layout.stages], dim=1)
-        padded = [np.pad(part.numpy(), ((0, 0), (0, -part.shape[1] % LANES), (0, 0))) for part in parts]
-        prepared, strips = Prepared(), np.stack([in_strips(matrix) for matrix in np.concatenate(padded, 1)])
-        _MATRICES.setdefault(layout, (prepared, prepared.keep(strips)))
-    return _MATRICES[layout][1]
+def prepare_transform(code: TransformCode, undone: Rope | None) -> Prepared:
+    """The code's tables, which last as long as it does. Its keys are coded with the RoPE `undone`, if any."""
+    known = _TRANSFORMS.setdefault(code, {})
+    if undone in known:
+        return known[undone]
+    prepared, inverse = Prepared(), code.inverse.numpy()
+    parts = [stage.matrix.numpy() @ inverse[:, stage.channels] for stage in code.quantizer.layout.stages]
+    rebuild = np.concatenate([np.pad(x, ((0, 0), (0, -x.shape[1] % LANES), (0, 0))) for x in parts], axis=1)
+    wide: tuple[int, ...] = ()
+    if undone:
+        channels = np.arange(rebuild.shape[2]).reshape(-1, code.mean.shape[1])
+        halves = (*undone.halves, slice(2 * len(undone.steps), None))
+        sorting = np.concatenate([channels[:, half].ravel() for half in halves])
+        steps, rebuild = np.array(undone.steps * len(channels)), rebuild[..., sorting]
+        if len(steps) % LANES or len(sorting) % LANES:
+            raise NotImplementedError(f"they rebuild keys whose channels and pairs come in runs of {LANES}")
+        wide = prepared.keep(sorting, np.int32), len(steps), prepared.keep(steps, np.int32)
+    matrices = [prepared.keep(np.stack(list(map(in_strips, x)))) for x in (code.basis.numpy(), rebuild)]
+    prepared.record = TRANSFORM.pack(TransformTables(*matrices, *wide))
+    return known.setdefault(undone, prepared)
+
+
+@cache
+def window_rotations(dim: int) -> tuple[int, int, Prepared]:
+    """The addresses of an 8-bit window's rotation and of its inverse, in strips, and what holds them."""
+    prepared, matrix = Prepared(), rotation(dim, torch.device("cpu")).numpy()
+    return prepared.keep(in_strips(matrix)), prepared.keep(in_strips(matrix.T)), prepared
 
 
 @lru_cache(maxsize=64)

@@ -129,7 +129,7 @@ def attend(
 ) -> Tensor | None:
     """A faster `tq.kv.attention.attend`, or None for many queries, or for keys that must be rebuilt."""
     keys, values, recent = context.keys, context.values, context.recent
-    if query.shape[2] > MAX_QUERIES or keys.rebuild is not None:
+    if query.shape[2] > MAX_QUERIES:
         return None
     visibility, gpu = visibility_of(query, context, mask), gpu_properties(query.device)
     rotated, finished = prepared or prepare(query, context, scaling)
