@@ -178,7 +178,7 @@ def attend_task(job: AttendJob, number: int, scratch: Floats, shared: Longs) -> 
         job, task, job.first + split * split_length, min(job.first + (split + 1) * split_length, job.length)
     )
     _rotate_back(job, task)
-    if split == job.splits - 1:  # The last split also takes the exact tokens.
+    if split == 0:  # It starts first, so it also takes the exact tokens.
         _read_exact(job, task, job.sinks, 0, job.sinks.rows)
         start, stop = max(job.first, window_start(job, task.first_query)), job.length
         if not present(job.mask.seen):  # Causal queries see nothing after the last of them.

@@ -65,6 +65,7 @@ class Attention(NamedTuple):
     rows: int  # Those of one task.
     work: int  # The multiply-adds for each token of the context.
     scratch: int
+    tasks_per_thread: int
 
 
 def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float) -> Tensor | None:
@@ -121,17 +122,19 @@ def attend_job(query: Tensor, context: Context, mask: Tensor | None, scaling: fl
         rows=queries_per_task * group,
         work=batch * query_heads * queries * (keys.layout.dim + values.layout.dim),
         scratch=scratch_rows(queries_per_task * group) * row_stride,
+        # A block of heads has a larger matrix, through which every split takes the query and the output.
+        tasks_per_thread=max(TASKS_PER_THREAD * heads // key_heads, 2),
     )
 
 
 def start_attention(job: Attention, query: Tensor, tokens: int) -> Tensor:
     """Run the job over a context of so many tokens, and return its output in the query's dtype."""
-    words, shape, units, rows, work, scratch = job
+    words, shape, units, rows, work, scratch, tasks_per_thread = job
     output = query.new_empty(shape, dtype=torch.float32)
     if work:
         thread_count, splits = threads.thread_count(work * tokens), 1
         if thread_count > 1:  # A decode step has few units, so the context is split to keep the threads busy.
-            wanted = -(-TASKS_PER_THREAD * thread_count // units)
+            wanted = -(-tasks_per_thread * thread_count // units)
             splits = max(min(wanted, tokens // SHORTEST_SPLIT), 1)
         words[_SPLITS], words[_OUTPUT] = splits, output.data_ptr()
         shared = shared_words(units, splits, rows, shape[3])

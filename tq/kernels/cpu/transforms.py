@@ -5,7 +5,7 @@ basis then moves onto the query and the output, as a rotation does. Only keys co
 """
 
 from tq.kernels.cpu.floats import cosine, sine
-from tq.kernels.cpu.job import AttendJob, Task
+from tq.kernels.cpu.job import AttendJob, Task, own_head
 from tq.kernels.cpu.means import add_rotated, rope_position
 from tq.kernels.cpu.products import BLOCK, PAIR, add_product, dot_strips
 from tq.kernels.cpu.simd import LANES, Floats, clear, inlined, kernel, load, present, store
@@ -41,7 +41,11 @@ def fold_queries(job: AttendJob, task: Task) -> None:
     width, dim, sorting = keys.layout.width, keys.layout.dim, keys.transform.sorting
     if not present(sorting):
         matrix = _of_block(keys.transform.rebuild, task.head % job.heads, width, dim)
-        dot_strips(task.query, task.rows, row_stride, matrix, width, dim, task.rotated)
+        for row in range(task.rows):  # Only the strips of the row's own head are not zero.
+            own, one = own_head(job, row) * keys.head_dim, 1
+            start, out = own & -LANES, task.rotated + row * row_stride
+            query, strips = task.query + (row * row_stride + start), matrix + start * width
+            dot_strips(query, one, row_stride, strips, width, own + keys.head_dim - start, out)
         return
     for j in range(dim):
         task.amplitudes[j] = keys.mean[task.head * dim + sorting[j]]  # `rebuild` adds the mean itself.
