@@ -46,6 +46,8 @@ class Quantizer:
         for stage in self.layout.stages:
             unit, norm = normalise(residual[..., stage.channels])
             y = unit @ stage.matrix.T
+            if stage.scale == "norm" and self.layout.scale_dtype == torch.uint8:
+                y = y * (norm / widen(narrow(norm, torch.uint8)))  # The indices make up for so coarse a norm.
             indices = stage.nearest(y)
             levels = stage.look_up(indices)
             scale = narrow(stored_scale(stage.scale, norm, y, levels), self.layout.scale_dtype)

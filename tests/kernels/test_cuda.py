@@ -155,6 +155,15 @@ def test_encoding_equals_the_reference(run, case):
     run(encodes, **{**case, "batch": 2, "heads": (2, 2), "tokens": 5 if slow else 20})
 
 
+def test_the_stages_of_a_fitted_code_are_encoded_as_the_reference_does(run):
+    run(encodes, recipe=tq.Recipe(fine_stages, fine_stages), batch=2, heads=(2, 2), tokens=20, dims=(32, 32))
+
+
+def fine_stages(dim, seed):
+    basis = Basis(torch.eye(dim)[None], torch.ones(1, dim))
+    return transform_code(basis, [6] * (dim - 8) + [8] * 8, torch.zeros(1, dim), seed).quantizer
+
+
 def runs_a_fitted_recipe(device, fast):
     model, profile = fitted(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, head_dim=16)
     model, ids, logits = deepcopy(model).to(device), tokens(12).to(device), []

@@ -7,6 +7,7 @@ import torch
 
 import tq
 from tests.tiny import tiny_model, tokens
+from tq.kernels.dispatch import encoder
 from tq.kv.centring import Centred
 from tq.kv.history import empty_store, fit_prompt
 from tq.kv.rope import Rope, apply_rope
@@ -123,3 +124,14 @@ def test_an_8_bit_window_spends_no_bits_on_the_mean():
     assert (
         (store.exact(0, 50) - x).square().mean() < 6e-5 < 0.01 < (from_bytes(to_bytes(x)) - x).square().mean()
     )
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_a_scale_of_one_byte_adds_nothing_to_the_error_of_8_bits(backend):
+    """Rounding it afterwards would add (ln 2 / 16)² / 12 = 0.00016, four times the levels' own error."""
+    basis = bases.Basis(torch.eye(32)[None], torch.ones(1, 32))
+    quantizer = allocation.transform_code(basis, [8] * 32, torch.zeros(1, 32), seed=0).quantizer
+    x = torch.randn(4000, 32, generator=torch.Generator().manual_seed(0))
+    codes = quantizer.encode(x) if backend == "torch" else encoder(quantizer, x.device)(x)
+    error = ((quantizer.decode(codes) - x).square().sum() / x.square().sum()).item()
+    assert error < math.sqrt(3) * math.pi / 2 * 4**-8  # Theorem 1 of the paper

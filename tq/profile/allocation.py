@@ -17,8 +17,9 @@ from tq.profile.bases import Basis
 from tq.rotation import haar
 from tq.trellis import TAPS, trained_levels
 
-# The squared error of a component of variance 1, by its bits. Each number of bits that a vector uses needs a
-# scale of its own, and the odd numbers would not repay theirs. The kernels follow a trellis up to 4 bits.
+# The squared error of a component of variance 1, by its bits, roughly. Stored codes depend on these.
+# Each number of bits that a vector uses needs a scale of its own, and the odd numbers would not repay theirs.
+# The kernels follow a trellis up to 4 bits.
 DISTORTION = {0: 1.0, 2: 0.088, 4: 0.0063, 6: 0.0008, 8: 0.0002}
 TRELLIS_BITS, STATES = 4, 32
 GROUP = 8  # Components get their bits in groups of this many, which fill whole bytes.
@@ -77,8 +78,9 @@ def transform_code(basis: Basis, bits: Sequence[int], mean: Tensor, seed: int) -
         deviations = basis.variances[:, None, start : start + count].sqrt()
         matrix[..., start : start + count] /= (deviations * deviations.sum(-1, keepdim=True)).sqrt()
         if b:
-            taps = TAPS[STATES] if b <= TRELLIS_BITS else None
-            stages.append(Stage(haar(count, seed, stream=b), _levels(count, b), "unbiased", start, taps))
+            # Fine levels have next to no bias. With the norm, the indices can correct its rounding.
+            scale, taps = ("unbiased", TAPS[STATES]) if b <= TRELLIS_BITS else ("norm", None)
+            stages.append(Stage(haar(count, seed, stream=b), _levels(count, b), scale, start, taps))
         start += count
     return TransformCode(matrix, Quantizer(Layout(tuple(stages), scale_dtype=torch.uint8)), mean)
 

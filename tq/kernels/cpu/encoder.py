@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from tq.kernels.cpu.floats import FLOAT32, TINY, read, write
+from tq.kernels.cpu.floats import FLOAT32, LOGARITHM, TINY, read, write
 from tq.kernels.cpu.job import IN_BYTES, NOT_IN_BYTES
 from tq.kernels.cpu.means import add_mean, rope_position
 from tq.kernels.cpu.products import add_product
@@ -182,13 +182,18 @@ def encode_task(job: EncodeJob, task: int, scratch: Floats) -> None:
             norm = _normalise(x + stage.start, count, unit)
             clear(y, row_stride)
             add_product(unit, one, row_stride, stage.forward, count, count, count, y)
+            place = row * layout.stage_count + number
+            if stage.scale == _NORM and layout.scale_dtype_code == LOGARITHM:
+                excess = np.float32(norm / write(codes.scales, LOGARITHM, place, norm))
+                for j in range(count):
+                    y[j] *= excess
             if present(stage.subsets):
                 round_along_trellis(stage, y, indices, levels, spare, row_stride)
             else:
                 round_each(stage, y, indices, levels)
             _pack(indices, count, stage.bits, codes.indices + (row * layout.index_bytes + stage.first_byte))
             scale = _scale(stage, norm, y, levels)
-            scale = write(codes.scales, layout.scale_dtype_code, row * layout.stage_count + number, scale)
+            scale = write(codes.scales, layout.scale_dtype_code, place, scale)
             if stage.feeds_later:  # Subtract what this stage decodes to, leaving the residual.
                 for j in range(count):
                     levels[j] *= -scale

@@ -62,6 +62,8 @@ def _encode_stage(
     part /= largest
     length = tl.sqrt(tl.sum(part * part, 1, keep_dims=True))
     y = _multiply(part / tl.maximum(length, TINY), matrix, 1, D, STAGE.width)
+    if STAGE.scale == "norm" and scales.dtype.element_ty == tl.uint8:
+        y *= largest * length / widen(narrow(largest * length, tl.uint8))
 
     if STAGE.states:
         index, number = along_trellis(y, levels, STAGE)
