@@ -198,7 +198,7 @@ def chapter_calls(monkeypatch):
 def test_every_experiment_has_a_chapter_that_draws_its_further_records(monkeypatch):
     records = all_records(ROOT / "book/results")
     drawn = {records[name]["experiment"] for names in chapter_calls(monkeypatch) for name in names}
-    assert drawn >= {result["experiment"] for result in OURS.values()} and drawn <= set(EXPERIMENTS)
+    assert drawn == set(EXPERIMENTS)
 
 
 @pytest.mark.slow

@@ -65,16 +65,14 @@ def test_a_record_without_the_papers_recipe_judges_nothing(tmp_path):
     assert assess(ROW, tmp_path)[0].measured == "Nothing: the record leaves out `paper-3.5`."
 
 
-def test_a_chapter_draws_every_record_and_otherwise_nothing(tmp_path, monkeypatch):
+def test_a_chapter_draws_a_further_record_and_otherwise_nothing(tmp_path, monkeypatch):
     shown = []
     monkeypatch.setattr(further, "FOLDER", tmp_path / "book/results")
     monkeypatch.setattr(further, "display", lambda table: shown.append(table.markdown()))
     monkeypatch.setattr("tq.course.figures.display", lambda image, caption: shown.append(image.alt))
-    further.show_records("ruler")
-    assert shown == []
     drop(tmp_path, SMALL)
-    further.show_records("needle")
-    further.show_records("ruler")
-    assert "ruler.json" in shown[0] and shown[1].startswith("The figure") and "8,000 tokens" in shown[-1]
-    with pytest.raises(ValueError, match="no experiment 'rulr'"):
-        further.show_records("rulr")
+    further.further_records("ruler")
+    assert shown == []
+    drop(tmp_path, LARGE, name="mine")
+    further.further_records("ruler")
+    assert "mine.json" in shown[0] and shown[1].startswith("The figure") and "8,000 tokens" in shown[-1]

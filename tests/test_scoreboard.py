@@ -86,7 +86,6 @@ def test_every_theorem_figure_table_and_erratum_is_there():
 
 
 def test_a_row_links_to_the_records_that_it_read_and_to_a_chapter_that_shows_them():
-    records = all_records(ROOT / "book/results")
     for row in ROWS.values():
         (_, evidence), *_ = findings(row, ROOT)
         text = PAGE.partition(f"### {row.title}\n")[2].partition("\n##")[0]
@@ -95,7 +94,6 @@ def test_a_row_links_to_the_records_that_it_read_and_to_a_chapter_that_shows_the
             chapter = (ROOT / f"notebooks/{row.section[0]}.ipynb").read_text(encoding="utf-8")
             proved_there = row in PARTS["The paper's theorems"]
             calls = [f'recorded(\\"{name}\\")' for name in evidence.records]
-            calls += [f'show_records(\\"{records[name]["experiment"]}\\")' for name in evidence.records]
             assert proved_there or any(call in chapter for call in calls), row.title
 
 

@@ -1,7 +1,7 @@
 """What the chapters share: the plot style, a model to look inside, and the recorded results."""
 
 from tq.course.figures import show
-from tq.course.further import further_records, show_records
+from tq.course.further import further_records
 from tq.course.inside import attention_inputs
 from tq.course.playground import playground
 from tq.course.recorded import recorded
@@ -25,7 +25,6 @@ __all__ = [
     "recorded",
     "sample_text",
     "show",
-    "show_records",
     "slider",
     "use_style",
 ]

@@ -9,25 +9,13 @@ from tq.course.recorded import FOLDER, all_records
 from tq.experiments.experiment import find
 from tq.experiments.harness.table import Table
 
-# A record of the first experiment is drawn in the chapter that discusses the second.
-GUESTS = {"llama-cpp": "quality"}
-
 
 def further_records(*discussed: str) -> None:
     """Show every other record of the same experiments as these. Where there is none, nothing is shown."""
     records = all_records(FOLDER)
     experiments = {records[name]["experiment"] for name in discussed}
-    experiments |= {guest for guest, host in GUESTS.items() if host in experiments}
     for name, result in records.items():
         if name not in discussed and result["experiment"] in experiments:
-            _show(name, result)
-
-
-def show_records(experiment: str) -> None:
-    """Show every record of an experiment, whatever its file is called. The book need not have one."""
-    find(experiment)  # A misspelt name would otherwise show nothing for ever.
-    for name, result in all_records(FOLDER).items():
-        if result["experiment"] == experiment:
             _show(name, result)
 
 
