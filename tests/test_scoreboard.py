@@ -18,7 +18,6 @@ from book.verdicts.evidence import Evidence
 from book.verdicts.page import PARTS, assess, findings, page
 from book.verdicts.row import DIFFERS, FAILS, HOLDS, NOT_RUN, REPRODUCED, SHOWN, SMALLER
 from tq import TrellisQuantizer
-from tq.course.recorded import all_records
 from tq.course.scoreboard import METADATA_KEY
 
 ROOT = Path(__file__).parents[1]
