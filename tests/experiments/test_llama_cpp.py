@@ -204,11 +204,11 @@ def test_a_run_takes_its_timings_later_and_is_drawn_in_a_chapter(tmp_path, monke
     assert not re.search(r'"[^"]*(?<![\w:])/\w', json.dumps(result)), "the result holds a path"
 
     shutil.copy(tmp_path / "out/llama-cpp.json", tmp_path / "mine.json")
-    shutil.copy(further.FOLDER / "quality.json", tmp_path)
+    shutil.copy(further.FOLDER / "llama-cpp.json", tmp_path)
     monkeypatch.setattr(further, "FOLDER", tmp_path)
     monkeypatch.setattr(further, "display", (shown := []).append)
     monkeypatch.setattr(further, "show", lambda figure, **_: plt.close(figure))
-    further.further_records("quality")
+    further.further_records("llama-cpp")
     assert shown[1:] == list(LlamaCpp.tables(result).values()) and len(shown) == 4
 
 
