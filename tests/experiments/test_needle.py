@@ -114,5 +114,6 @@ def test_bad_settings_are_named(flags, tmp_path):
 
 def test_in_the_recorded_run_the_plain_cache_passes_and_every_prompt_reads_codes():
     for task in recorded("needle")["summary"].values():
-        assert task["plain_passes"]
-        assert {m["codes_read"] for name, m in task["methods"].items() if name != "full"} == {task["prompts"]}
+        assert task["plain_passes"] and not task["not_evidence"]
+        for name, method in task["methods"].items():
+            assert method["codes_read"] == (0 if name in ("full", "exact") else task["prompts"])
