@@ -139,6 +139,15 @@ def test_only_the_papers_model_can_reproduce_its_scores(copy, row, record, path,
 
 
 @pytest.mark.parametrize(
+    ("low", "high", "close"), [(-0.04, -0.01, True), (-0.2, -0.1, False), (-0.01, 0, False)]
+)
+def test_the_needles_verdict_says_when_its_interval_includes_the_margin(copy, low, high, close):
+    interval = {"mean": (low + high) / 2, "low": low, "high": high}
+    change(copy, "needle", "summary/needle/methods/paper-3.5/change", interval)
+    assert ("includes the margin" in assess(ROWS["figure_4_pattern"], copy)[0].measured) == close
+
+
+@pytest.mark.parametrize(
     ("row", "chapter", "name", "value", "before", "after"),
     [
         ("theorem_3", "04_distortion", "circle_error", 0.07, DIFFERS, REPRODUCED),
