@@ -89,15 +89,17 @@ def test_sixteen_times_the_variance_gets_two_more_bits_and_the_least_get_none():
 
 
 @pytest.mark.parametrize("bits", [2, 4, 6, 8])
-def test_the_table_of_distortions_is_what_the_quantizer_gives(bits):
+def test_a_stage_has_the_distortion_of_its_table_or_the_smaller_one_of_theory(bits):
     basis = bases.Basis(torch.eye(48)[None], torch.ones(1, 48))
     code = allocation.transform_code(basis, [bits] * 48, torch.zeros(1, 48), seed=0)
     x = torch.randn(1, 1, 2000, 48, generator=torch.Generator().manual_seed(0))
     codes = code.encode(x)
     assert codes.shape[3] == allocation.row_bytes([bits] * 48) == 6 * bits + 1
-    assert float((code.decode(codes) - x).square().mean()) == pytest.approx(
-        allocation.DISTORTION[bits], rel=0.12
-    )
+    error, listed = float((code.decode(codes) - x).square().mean()), allocation.DISTORTION[bits]
+    if bits <= allocation.TRELLIS_BITS:
+        assert error == pytest.approx(listed, rel=0.12)
+    else:  # Panter and Dite's formula for fine Lloyd-Max levels: the one-byte scale adds nothing to it.
+        assert error == pytest.approx(math.sqrt(3) * math.pi / 2 * 4**-bits, rel=0.12) and error < listed
 
 
 def test_a_scale_in_a_byte_is_within_half_a_step_and_nan_stays_nan():

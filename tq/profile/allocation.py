@@ -17,7 +17,8 @@ from tq.profile.bases import Basis
 from tq.rotation import haar
 from tq.trellis import TAPS, trained_levels
 
-# The squared error of a component of variance 1, by its bits, roughly. Stored codes depend on these.
+# The squared error of a component of variance 1, by its bits. Stored codes depend on these, so they stay,
+# though the last two are too high: a stage reaches 0.0006 and 0.00004.
 # Each number of bits that a vector uses needs a scale of its own, and the odd numbers would not repay theirs.
 # The kernels follow a trellis up to 4 bits.
 DISTORTION = {0: 1.0, 2: 0.088, 4: 0.0063, 6: 0.0008, 8: 0.0002}
