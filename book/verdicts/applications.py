@@ -76,11 +76,12 @@ def figure_4_pattern(evidence: Evidence) -> Finding:
     task, harder = result["summary"]["needle"], result["summary"]["keys"]
     needle, keys = (pick(x["methods"], "paper-3.5")[0]["change"] for x in (task, harder))
     is_evidence = task["plain_passes"] and not task.get("not_evidence")
-    verdict = judge(needle["mean"] >= -0.02, result) if is_evidence else NOT_RUN
+    margin = -0.02
+    verdict = judge(needle["mean"] >= margin, result) if is_evidence else NOT_RUN
     measured = f"The score changes by {interval(needle, '+.3f')}."
     if signs := task["methods"]["paper-3.5"].get("signs"):  # A result of protocol 1 has none.
         measured += " It is worse on {worse} prompts and better on {better} (p = {p:.2g}).".format(**signs)
-    if is_evidence and needle["low"] < -0.02 < needle["high"]:
+    if is_evidence and needle["low"] < margin < needle["high"]:
         measured += " The interval includes the margin, so other prompts could give the other verdict."
     measured += f" On our harder task, with {harder['keys']} keys, it changes by {interval(keys, '+.3f')}."
     if "book-3" in task["methods"]:
