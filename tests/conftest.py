@@ -8,6 +8,7 @@ import torch
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and skips without one")
     config.addinivalue_line("markers", "slow: is left out of `make test-quick`")
+    config.addinivalue_line("markers", "sweep: tries every case of a kind, and only `make test-all` runs it")
 
 
 def pytest_runtest_setup(item):
