@@ -259,7 +259,8 @@ def test_an_edit_to_any_source_file_changes_the_key_in_numbas_cache(name, tmp_pa
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="only x86 has a choice")
 @pytest.mark.parametrize(
-    ("path", "name", "features"), [("avx2", "haswell", "+avx,+avx2,+fma"), ("portable", "x86-64", "")]
+    ("path", "name", "features"),
+    [("avx2", "haswell", "+avx,+avx2,+fma"), pytest.param("portable", "x86-64", "", marks=pytest.mark.sweep)],
 )
 @pytest.mark.slow
 def test_the_paths_for_other_processors(path, name, features):

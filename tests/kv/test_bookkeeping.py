@@ -117,7 +117,7 @@ def test_an_additive_mask_is_read_as_a_boolean_one():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 40))]
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(10, 40))]
 )
 def test_any_sequence_of_calls_under_any_schedule_gives_the_plain_logits(seed):
     """The oracle is the whole text run again with no cache, so crops and reorderings cannot fool both."""

@@ -15,11 +15,15 @@ MUST_BE_RIGHT = {
     *("gemma3n_text", "gemma4", "gemma4_text"),  # Their last layers share the keys and values of others.
     *("bamba", "mllama", "moshi"),
 }
-QUICK = ("llama", "gemma2", "gemma3n_text", "gpt_oss")
+# One of each kind runs every time, and the rest are a sweep.
+SAMPLE = {
+    *("llama", "gpt2", "mistral", "gemma2", "gpt_oss", "gemma3n_text", "lfm2", "mllama", "qwen2_moe"),
+    *("bloom", "mamba", "deepseek_v3"),  # These are refused, each for another reason.
+}
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in TYPES]
+    "kind", [pytest.param(x, marks=() if x in SAMPLE else pytest.mark.sweep) for x in TYPES]
 )
 def test_a_model_type_is_right_or_refused_by_name(kind):
     verdict, detail = compare(kind)
