@@ -39,4 +39,5 @@ def show(figure: Figure, *, alt: str, caption: str) -> None:
     """Display and close a figure. `alt` says what is drawn, and `caption` (Markdown) what to see in it."""
     png = as_png(rasterise(figure))
     plt.close(figure)
-    display(Image(png, alt=alt), Markdown(f"> {caption}"))
+    # Colab has IPython 7, whose `Image` takes no `alt` but passes on its metadata.
+    display(Image(png, metadata={"alt": alt}), Markdown(f"> {caption}"))
