@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # On a machine with a GPU, "Reproduce it yourself" would otherwise begin a long run and fetch its data.
 export TQ_AUTO_SCALE := smoke
 
-.PHONY: book pdf labs scoreboard test test-quick test-site lint test-colab setup repository clean
+.PHONY: book pdf labs scoreboard test test-all test-quick test-site lint test-colab setup repository clean
 # The targets share two cores, and chapter 7 takes timings.
 .NOTPARALLEL:
 
@@ -38,14 +38,17 @@ scoreboard: .venv/installed.stamp
 	$(BIN)/python -m book.verdicts
 
 test: lint setup
-	$(BIN)/pytest --ignore tests/site
+	$(BIN)/pytest --durations=25 --ignore tests/site
 	$(BIN)/pytest $(NBVAL) notebooks
+
+test-all: test
+	$(BIN)/pytest --durations=25 --ignore tests/site -m sweep
 
 # For use while editing: the quantizers, the cache, the baselines and the CPU kernels, on tiny models.
 QUICK := $(patsubst %,tests/test_%.py,codebook packing rotation quantizer qjl outliers) \
 	tests/kv tests/baselines/test_arithmetic.py tests/kernels/test_cpu.py
 test-quick: .venv/tools.stamp
-	$(BIN)/pytest -q -m "not slow and not cuda" $(QUICK)
+	$(BIN)/pytest -q -m "not slow and not cuda and not sweep" $(QUICK)
 
 lint: .venv/tools.stamp
 	$(BIN)/ruff check .
