@@ -10,7 +10,7 @@ from transformers import DynamicCache, LlamaConfig
 import tq
 from tests.kv.helpers import feed
 from tests.tiny import tiny_model, tokens
-from tq.experiments.harness.planner import Planner
+from tq.plan import Planner
 
 KINDS = {
     "llama": {},

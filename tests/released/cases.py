@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import load_file
 
 import tq
-from tq.kernels.layout import Layout, Stage
+from tq.layout import Layout, Stage
 from tq.quantizer import Quantizer
 from tq.rotation import haar
 

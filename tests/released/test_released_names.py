@@ -29,18 +29,17 @@ SIGNATURES = {
     },
 }
 NAMES = {
-    "tq.baselines.base": "BaselineCache CodedLayer EvictingLayer Layer",
     "tq.baselines.index": "FaissIndex VectorIndex",
     "tq.codebook": "lloyd_max",
     "tq.course": "recorded show slider use_style",
     "tq.experiments.distortion": "Distortion",
     "tq.experiments.experiment": "EXPERIMENTS Experiment",
     "tq.experiments.indexes": "FAISS METHODS check_methods make_index",
-    "tq.experiments.methods": "_OTHERS make_cache",
+    "tq.experiments.methods": "make_cache",
     "tq.experiments.runner": "run",
     "tq.experiments.style": "COLOURS",
-    "tq.kernels.layout": "Layout Stage",
-    "tq.kernels.viterbi": "level_numbers",
+    "tq.layout": "Layout Stage",
+    "tq.viterbi": "level_numbers",
     "tq.kv.recipe": "BOOK NAMES QUANTIZERS",
     "tq.quantizer": "Quantizer",
     "tq.rotation": "haar",
@@ -74,6 +73,7 @@ METHODS = {
 def test_the_samples_of_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "\n".join(cases.stored("samples.json")[page])
+    source = source.replace("tq.kernels.layout", "tq.layout")  # As CHANGELOG.md says.
     assert "import" in source
     with plt.rc_context(), torch.random.fork_rng():
         torch.manual_seed(0)

@@ -6,9 +6,8 @@ A name is one method, or one for keys and one for values, followed by any option
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from transformers import Cache, DynamicCache
@@ -29,23 +28,18 @@ def _recipe_cache(recipe: Recipe, model: Any, seed: int) -> Cache:
     return TurboQuantCache(model, replace(recipe, seed=seed), "auto" if known else "torch")
 
 
-# The caches that `TurboQuantCache` does not know by name. Each is a function of the model and a seed.
-_OTHERS: dict[str, Callable[[Any, int], Cache]] = {
-    FULL: lambda model, seed: DynamicCache(config=model.config),
-    **{name: partial(_recipe_cache, recipe) for name, recipe in BASELINES.items()},
-    "quanto-4": lambda model, seed: QuantoCache(model, 4),
-}
+QUANTO = "quanto-4"
 
 
 def is_recipe(name: str) -> bool:
     """False for the few names, such as "full", that stand for another kind of cache or need a model."""
-    return name in BASELINES or not (name in _OTHERS or is_fitted(name))
+    return not (name in (FULL, QUANTO) or is_fitted(name))
 
 
 def has_seed(name: str) -> bool:
     """Whether the seed can change what a method stores. A reader's own is taken to use it."""
     sides = name.partition("+")[0].split("/")
-    return any(side not in _OTHERS or side == "polarquant" for side in sides)
+    return any(side not in (FULL, QUANTO, *BASELINES) or side == "polarquant" for side in sides)
 
 
 def parse_recipe(name: str) -> Recipe:
@@ -64,12 +58,12 @@ def _own_recipe(name: str) -> Recipe:
         raise ValueError(
             f"method {name!r} is fitted to the model, so it takes no options and cannot be in a pair"
         )
-    if name in _OTHERS:
+    if name in (FULL, QUANTO):
         raise ValueError(f"method {name!r} is not a recipe, so it takes no options and cannot be in a pair")
     if not is_own(name):
         raise ValueError(
-            f"unknown method {name!r}: choose from {', '.join([*_OTHERS, *BOOK])}, fitted-B, fast-B, "
-            f"{NAMES}; or give your own as module:name"
+            f"unknown method {name!r}: choose from {', '.join([FULL, QUANTO, *BASELINES, *BOOK])}, "
+            f"fitted-B, fast-B, {NAMES}; or give your own as module:name"
         )
     own = import_own(name)
     if isinstance(own, Recipe):
@@ -81,14 +75,16 @@ def _own_recipe(name: str) -> Recipe:
 def check_methods(names: Iterable[str]) -> None:
     """Refuse a name that `make_cache` does not know. It needs no model, so call it before loading one."""
     for name in names:
-        if name not in _OTHERS and not is_fitted(name):
+        if name not in (FULL, QUANTO) and not is_fitted(name):
             parse_recipe(name)
 
 
 def make_cache(model: Any, name: str, seed: int = 0) -> Cache:
     """An empty cache for the model. `seed` fixes the rotations of the methods that have any."""
-    if name in _OTHERS:
-        return _OTHERS[name](model, seed)
+    if name == FULL:
+        return DynamicCache(config=model.config)
+    if name == QUANTO:
+        return QuantoCache(model, 4)
     return _recipe_cache(recipe_for(model, name), model, seed)
 
 

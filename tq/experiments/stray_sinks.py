@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from tq.baselines.base import BaselineCache, CodedLayer
+from tq.baselines.exact import Exact
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.cards import Card
 from tq.experiments.harness.models import cache_argument
@@ -20,10 +20,12 @@ from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 from tq.experiments.quality.experiment import Protocol, Quality
 from tq.experiments.style import BLUE, GREEN, VERMILION
+from tq.kv.cache import TurboQuantCache
 from tq.kv.centring import Centred
 from tq.kv.method import fit
-from tq.kv.recipe import BOOK
+from tq.kv.recipe import BOOK, Recipe
 from tq.kv.rope import Rope, find_rope
+from tq.kv.scoring import Scoring
 from tq.trellis import TrellisQuantizer
 
 RECIPE = BOOK["book-3"]
@@ -71,17 +73,6 @@ def examine(query: Tensor, keys: Tensor, rope: Rope | None, prompt: int, seed: i
     }
 
 
-class _Watched(CodedLayer):
-    """Shows `examine` the prompt, which here is the whole text."""
-
-    def __init__(self, rope: Rope | None, prompt: int, seed: int) -> None:
-        super().__init__(torch.clone, torch.clone)
-        self.arguments = rope, prompt, seed
-
-    def begin(self, query: Tensor, keys: Tensor, values: Tensor, scaling: float) -> None:
-        self.found = examine(query[0].float().cpu() * scaling, keys[0].float().cpu(), *self.arguments)
-
-
 class _Text(Quality):
     @property
     def protocol(self) -> Protocol:
@@ -118,10 +109,17 @@ class StraySinks(Experiment):
     def compute(self, example: str) -> list[dict[str, Any]]:
         (model, tokenizer), ids = self.text.loaded, self.text.windows[:, :-1]
         prompt, seed = self.text.protocol.prompt, self.settings.seed
-        cache = BaselineCache(model, lambda index, _: _Watched(find_rope(model, index), prompt, seed))
+        found = []
+
+        def watch(keys: Tensor, query: Tensor, scoring: Scoring, layer: int) -> Tensor:
+            """An `evict` function that keeps every token. The prompt that it sees is the whole text."""
+            scaled = query[0].float().cpu() * scoring.scaling
+            found.append(examine(scaled, keys[0].float().cpu(), find_rope(model, layer), prompt, seed))
+            return torch.arange(keys.shape[2], device=keys.device).expand(keys.shape[:3])
+
+        cache = TurboQuantCache(model, Recipe(Exact, Exact, evict=watch), "torch")
         with torch.no_grad():
             model(ids.to(model.device), use_cache=True, logits_to_keep=1, **cache_argument(model, cache))
-        found = [layer.found for layer in cache.packed if isinstance(layer, _Watched)]
         return [row | {"token": tokenizer.decode(ids[0, row["favourite"]])} for row in found]
 
     def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:

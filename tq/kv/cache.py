@@ -53,7 +53,10 @@ class TurboQuantCache(Cache):
         for index, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and index not in cross_attention:
                 sliding_window = getattr(layer, "sliding_window", None)
-                layers[index] = self._make_layer(model, index, len(layers), sliding_window)
+                rope = find_rope(model, index) if self.recipe.centre or callable(self.recipe.keys) else None
+                layers[index] = PackedLayer(
+                    self.recipe, self._backend, index, len(layers), sliding_window, rope
+                )
                 if cross_attention:  # Such a model asks every layer how many keys of an image it holds.
                     layers[index].keys = torch.empty(0)
         super().__init__(layers=layers)
@@ -71,11 +74,6 @@ class TurboQuantCache(Cache):
         self._rope_switches = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
         self._attention = select_attention(model)  # Unpickling this name registers the function.
         self.identity = Identity.of(model)
-
-    def _make_layer(self, model: Any, index: int, layers: int, sliding_window: int | None) -> PackedLayer:
-        needs_rope = self.recipe.centre or callable(self.recipe.keys)
-        rope = find_rope(model, index) if needs_rope else None
-        return PackedLayer(self.recipe, self._backend, index, layers, sliding_window, rope)
 
     @outside_graph
     def update(

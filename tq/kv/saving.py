@@ -109,8 +109,6 @@ def _devices(model: Any) -> dict[int, torch.device]:
 
 
 def _layer_state(layer: PackedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if type(layer) is not PackedLayer:
-        raise NotImplementedError(f"a cache of {type(layer).__name__} layers cannot be saved: use a Recipe")
     if (history := layer.history) is None:  # It shares another layer's keys and values.
         return {}, {}
     state: dict[str, Any] = {"length": history.length, "crop_limit": layer.crop_limit}
