@@ -7,8 +7,8 @@ import pytest
 from book.verdicts.page import PARTS, assess, page
 from book.verdicts.row import DIFFERS, FAILS, HOLDS, NOT_RUN, SMALLER
 from tq.course import further
-from tq.experiments.harness.result import as_json
 from tq.experiments.harness.settings import published, resolve
+from tq.experiments.harness.store import as_json
 from tq.experiments.ruler import Ruler
 
 (ROW,) = (row for rows in PARTS.values() for row in rows if "RULER" in row.title)

@@ -9,7 +9,7 @@ from tq.course.recorded import all_records
 from tq.course.scoreboard import METADATA_KEY
 from tq.experiments.fetch.sources import digests
 from tq.experiments.harness.models import DEFAULT_MODEL
-from tq.experiments.harness.result import combined
+from tq.experiments.harness.origin import combined
 
 PAPER_MODEL = "Llama-3.1-8B"
 SCALES = ("paper", "gpu", "small")  # The strongest comes first. A `smoke` run is too small to be evidence.

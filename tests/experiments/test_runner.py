@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from tests.experiments import toy
-from tq.experiments import runner
 from tq.experiments.__main__ import main
 from tq.experiments.experiment import EXPERIMENTS, optional
+from tq.experiments.harness import origin
 from tq.experiments.harness.processes import Processes
-from tq.experiments.runner import execute, run
+from tq.experiments.runner import REVISIONS, execute, run
 
 FILES = ["toy.json", "values.md", "values.tex", "plot.png", "plot.pdf"]
 
@@ -80,7 +80,7 @@ def test_a_kill_during_any_write_loses_one_example_at_most_and_changes_no_file(t
     run("toy", out=tmp_path / "whole")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([toy.__name__])
-    for number in range(1 + len(toy.IDS) + len(FILES)):
+    for number in range(2 + 2 * len(toy.IDS) + len(FILES)):  # The progress is written after each example.
         out = tmp_path / str(number)
         log.write_text("")
         process = context.Process(target=toy.die_in_write, args=(number, str(out), str(log)))
@@ -88,7 +88,7 @@ def test_a_kill_during_any_write_loses_one_example_at_most_and_changes_no_file(t
         process.join(120)
         assert process.exitcode == -signal.SIGKILL
         assert main(["toy", "--out", str(out)]) == 0
-        assert len(computed(log)) == len(toy.IDS) + (1 <= number <= len(toy.IDS))
+        assert len(computed(log)) == len(toy.IDS) + (number in range(2, 1 + 2 * len(toy.IDS), 2))
         assert summary(out) == summary(tmp_path / "whole")
         for name in FILES[1:]:
             assert (out / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
@@ -120,8 +120,8 @@ def test_changed_data_is_refused_but_moved_data_is_not(tmp_path, capsys, log):
     [
         (["--dtype", "float16"], "--dtype does not apply to toy"),
         (["--data", "no/such/file"], "no file or folder"),
-        (["--seed", "-1"], "--seed must be"),
-        (["--methods", ","], "names no method"),
+        (["--seed", "-1"], "--seed takes whole numbers"),
+        (["--methods", ","], "--methods names nothing"),
         (["--device", "gpu"], "must be a torch device"),
         (["--device", "cuda:99"], "no such device"),
     ],
@@ -139,7 +139,7 @@ def test_a_result_that_the_runner_did_not_write_is_not_overwritten(tmp_path, cap
 
 
 def test_a_run_that_failed_before_its_first_example_does_not_hold_the_folder(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match="a/0 holds NaN"):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="a/0.* holds NaN"):
         patch.setattr(toy.Toy, "compute", lambda self, example: float("nan"))
         run("toy", out=tmp_path / "out")
     assert run("toy", out=tmp_path / "out", seed=1) == run("toy", seed=1)
@@ -152,13 +152,13 @@ def test_a_resumed_run_credits_each_machine_and_a_timed_one_refuses_the_move(tmp
         run("toy", out=tmp_path / "timed")
         with pytest.raises(ValueError, match="measures time"):
             execute("toy", "smoke", None, {}, Processes(0, 2), progress=False)
-        monkeypatch.setattr(runner, "hardware", lambda device: {"cpu": "another"})
+        monkeypatch.setattr(origin, "hardware", lambda device: {"cpu": "another"})
         with pytest.raises(ValueError, match="hardware: "):
             run("toy", out=tmp_path / "timed")
     assert run("toy", out=tmp_path / "out") == first
     next((tmp_path / "out/examples").iterdir()).unlink()
     mixed = run("toy", out=tmp_path / "out")
-    machines = {origin["hardware"]["cpu"] for origin in (mixed, *mixed["other_origins"])}
+    machines = {each["hardware"]["cpu"] for each in (mixed, *mixed["other_origins"])}
     assert machines == {"another", first["hardware"]["cpu"]}
 
 
@@ -197,7 +197,7 @@ def test_two_machines_without_a_common_disk_resume_the_run_of_one_process(tmp_pa
     shutil.copy(tmp_path / "first/run.json", tmp_path / "second")
     for machine, kept in ("first", toy.IDS[:1]), ("second", toy.IDS[1:3]):
         for path in (tmp_path / machine / "examples").iterdir():
-            if json.loads(path.read_text())["example"] not in kept:
+            if json.loads(path.read_text())["example"]["name"] not in kept:
                 path.unlink()
     (tmp_path / "first/toy.json").unlink()
     log.write_text("")
@@ -220,6 +220,50 @@ def test_two_machines_without_a_common_disk_resume_the_run_of_one_process(tmp_pa
 @pytest.mark.parametrize(("name", "scale"), [("speed", "small"), ("distortion", "smoke")])
 def test_a_name_alone_is_a_whole_command(name, scale, monkeypatch):
     calls = []
+    monkeypatch.setattr("tq.experiments.__main__._print", lambda *_: None)
     monkeypatch.setattr("tq.experiments.__main__.execute", lambda *given, **_: calls.append(given[:3]))
     assert main([name]) == 0
     assert calls == [(name, scale, Path("runs", f"{name}-{scale}"))]
+
+
+def test_a_timed_run_that_is_cut_short_leaves_a_result_of_what_it_had(tmp_path, monkeypatch):
+    def compute(self, example, real=toy.Toy.compute):
+        if example.name == toy.IDS[2]:
+            raise KeyboardInterrupt
+        return real(self, example)
+
+    monkeypatch.setattr(toy.Toy, "timed", True)
+    with monkeypatch.context() as patch:
+        patch.setattr(toy.Toy, "compute", compute)
+        assert main(["toy", "--out", str(tmp_path)]) == 130
+    so_far = json.loads((tmp_path / "toy.json").read_text())
+    assert so_far["unfinished"] and so_far["summary"]["values"] == run("toy")["summary"]["values"][:2]
+    assert json.loads((tmp_path / "progress.json").read_text())["finished"] == 2
+    assert run("toy", out=tmp_path) == json.loads((tmp_path / "toy.json").read_text()) == run("toy")
+
+
+def test_draw_takes_results_and_unfinished_folders_and_changes_neither(tmp_path, capsys):
+    whole = run("toy", out=tmp_path / "whole", seed=1)
+    run("toy", out=(part := tmp_path / "part"))
+    (part / "toy.json").unlink()
+    next((part / "examples").iterdir()).unlink()
+    before = {path: path.read_bytes() for path in part.rglob("*.*")}
+    assert main(["draw", str(tmp_path / "whole/toy.json"), str(part), "--out", str(tmp_path / "both")]) == 0
+    assert len((tmp_path / "both/values.md").read_text().splitlines()) == 2 + 2 * len(toy.IDS) - 1
+    assert str(whole["summary"]["values"][0][0]) in capsys.readouterr().out
+    assert json.loads((tmp_path / "both/toy-drawn-2.json").read_text())["unfinished"]
+    assert main(["draw", str(tmp_path / "whole"), "--out", str(part)]) == 1
+    assert {path: path.read_bytes() for path in part.rglob("*.*")} == before
+
+
+def test_a_folder_does_not_mix_two_sets_of_weights_or_two_revisions_of_a_method(tmp_path, monkeypatch):
+    (model := tmp_path / "final").mkdir()
+    (model / "model.safetensors").write_text("first")
+    flags = {"out": tmp_path / "out", "model": str(model), "methods": "fitted-3"}
+    assert run("toy", **flags) == run("toy", **flags)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="revision of fitted-B has changed"):
+        patch.setitem(REVISIONS, "fitted", REVISIONS["fitted"] + 1)
+        run("toy", **flags)
+    (model / "model.safetensors").write_text("other")
+    with pytest.raises(ValueError, match="model's folder has changed"):
+        run("toy", **flags)

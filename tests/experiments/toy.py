@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import sys
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 
@@ -15,35 +16,42 @@ IDS = ["a/0", "../b", "c:2", "é 3", "E/4"]
 
 
 class Toy(Experiment):
-    @staticmethod
-    def defaults(scale):
+    class Example(NamedTuple):
+        name: str
+
+    needs = "9 GB of memory."
+
+    @classmethod
+    def defaults(cls, scale):
         return {"model": "some/model", "methods": ("one",), "data": None, "seed": 0, "device": "cpu"}
 
-    def needs(self):
-        return "9 GB of memory."
+    def inputs(self):
+        data = self.settings.data
+        return [] if data is None else [data] if data.is_file() else sorted(data.iterdir())
 
     def examples(self):
-        return IDS
+        return [self.Example(name) for name in IDS]
 
     def compute(self, example):
         if log := os.environ.get("TOY_LOG"):
             with open(log, "a", encoding="utf-8") as file:
-                file.write(f"{os.environ.get('RANK', 0)}\t{example}\n")
-        return self.rng(example).normal(size=2)
+                file.write(f"{os.environ.get('RANK', 0)}\t{example.name}\n")
+        return self.rng(example.name).normal(size=2)
 
     def summarise(self, computed):
-        return {"ids": list(computed), "values": list(computed.values())}
+        return {"ids": [example.name for example in computed], "values": list(computed.values())}
 
-    @staticmethod
-    def figures(result):
+    @classmethod
+    def figures(cls, *results):
         figure, ax = plt.subplots(figsize=(1, 1), layout="none")
-        ax.plot(result["summary"]["values"])
+        for result in results:
+            ax.plot(result["summary"]["values"])
         ax.axis("off")
         return {"plot": figure}
 
-    @staticmethod
-    def tables(result):
-        return {"values": Table(["x", "y"], result["summary"]["values"])}
+    @classmethod
+    def tables(cls, *results):
+        return {"values": Table(["x", "y"], [row for x in results for row in x["summary"]["values"]])}
 
 
 def register():

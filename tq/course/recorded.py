@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tq.experiments.harness.result import read_result
+from tq.experiments.results import read_result
 
 _IN_WHEEL = Path(__file__).parent / "results"
 FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "book" / "results"

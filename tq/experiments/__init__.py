@@ -1,13 +1,14 @@
 """The measurements behind the book. `python -m tq.experiments` runs them.
 
-Each result has one module or package, named after it. In a package, `experiment.py` measures and `report.py`
-draws the figures and tables. The rest is shared:
+There are five families, each a package: distortion, quality, prompts, search and speed. A command such as
+`needle` is a preset of one of them. To follow a command from its flags to its JSON, read in this order:
 
-    experiment.py, runner.py   the interface that an experiment implements, and the loop that runs one
-    methods.py, indexes.py     the KV caches and the search indexes that `--methods` names
-    harness/                   settings, run folders, result files, statistics and running a model
-    data/                      texts, vectors and benchmark prompts
-    fetch/                     their public sources, and the cache that they are downloaded to
-    paper.py                   the numbers quoted from the paper
-    style.py                   the plot style
+    __main__.py           the command line, whose flags are declared in harness/settings.py
+    runner.py             the loop that computes, saves and resumes examples
+    experiment.py         the interface that each family implements
+    quality/__init__.py   a family's presets, beside experiment.py, which measures, and report.py, which draws
+    results.py            the result file
+
+The rest is shared: harness/ has run folders, statistics, the timer and model loading; data/ and fetch/ have
+the texts and vectors and their sources; paper.py has the numbers quoted from the paper.
 """

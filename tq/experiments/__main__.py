@@ -1,4 +1,4 @@
-"""The command: python -m tq.experiments NAME --scale smoke|small|gpu|paper --out DIR, or fetch [NAME]."""
+"""The command: python -m tq.experiments NAME --scale SCALE --out DIR, or draw PATH, or fetch [NAME]."""
 
 import argparse
 import sys
@@ -8,51 +8,43 @@ from typing import Any
 import matplotlib
 import torch
 
-from tq.experiments.experiment import EXPERIMENTS
-from tq.experiments.fetch import command as fetch
+from tq.experiments.experiment import EXPERIMENTS, Result, find
 from tq.experiments.harness.processes import launched
-from tq.experiments.harness.settings import DTYPES, SCALES
-from tq.experiments.runner import execute
+from tq.experiments.harness.settings import FLAGS, SCALES
+from tq.experiments.results import read_result, write_report, write_result
+from tq.experiments.runner import execute, open_run
 
 # These errors are the user's to mend, and are printed as one line. The cache refuses a model with
 # NotImplementedError.
 REFUSALS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError, torch.OutOfMemoryError)
 
 
-def parser() -> argparse.ArgumentParser:
-    """The flags of an experiment."""
-    parser = argparse.ArgumentParser(
-        prog="python -m tq.experiments",
-        description="Run one of the book's experiments. Repeat the command to resume it.",
-        epilog="An experiment fetches the data that it needs. To do that beforehand, see "
-        "`python -m tq.experiments fetch --help`.",
-        allow_abbrev=False,
-    )
+def parser(command: str = "") -> argparse.ArgumentParser:
+    """The flags of `draw` or `fetch`, or else those of an experiment."""
+    parser = argparse.ArgumentParser(prog=f"python -m tq.experiments {command}".strip(), allow_abbrev=False)
     add = parser.add_argument
-    add("name", choices=EXPERIMENTS)
-    add(
-        "--scale",
-        choices=SCALES,
-        help="smoke by default, but small for speed; gpu fits the paper's to your card",
-    )
-    add("--out", type=Path, metavar="DIR", help="the folder for this run's files; runs/NAME-SCALE by default")
-    add("--model", help="a model's name on the Hub, or its folder")
-    add(
-        "--methods",
-        nargs="+",
-        metavar="METHOD",
-        help="such as mse-3, mse-8/mse-4, mse-3+sinks=4+window=32+centre, or your own module:name; "
-        "separated by commas or spaces",
-    )
-    add("--data", metavar="PATH", help="a data folder, or your own text, JSON Lines or .npy file")
-    add("--seed", type=int)
-    add("--seeds", type=int, metavar="N", help="average over N seeds, from --seed on")
-    add("--device", help="cpu or cuda; most experiments default to a GPU where there is one")
-    add("--dtype", choices=DTYPES, help="the model's precision; by default the device's best")
-    add("--lengths", nargs="+", metavar="TOKENS", help="the prompts' lengths, or longbench's longest")
-    add("--rows", type=int, metavar="N", help="the rows of each task, or needle's prompts a cell")
-    add("--tasks", nargs="+", metavar="TASK", help="some of the experiment's tasks")
-    add("--protocol", type=int, metavar="N", help="1 repeats a needle or longbench result that states none")
+    if command == "draw":
+        parser.description = "Draw results side by side. A run's folder gives all the examples that it has."
+        add("paths", nargs="+", type=Path, metavar="PATH", help="a result file, or a run's folder")
+        add("--out", type=Path, default=Path("runs/drawn"), metavar="DIR", help="runs/drawn by default")
+        add("--data", type=Path, help="the data of a folder whose summary needs them again")
+    elif command == "fetch":
+        parser.description = "Download and check data, and print the folder that holds them: see TQ_CACHE."
+        add(
+            "names",
+            nargs="*",
+            metavar="NAME",
+            help="an experiment or a data set; by default all of them",
+        )
+        add("--scale", choices=SCALES[1:], default="small", help="the scale of those experiments; small")
+    else:
+        parser.description = "Run one of the book's experiments. Repeat the command to resume it."
+        parser.epilog = "A list takes commas or spaces. See also `draw --help` and `fetch --help`."
+        add("name", choices=EXPERIMENTS)
+        add("--scale", choices=SCALES, help="smoke by default, but small for speed; gpu suits your card")
+        add("--out", type=Path, metavar="DIR", help="the run's folder; runs/NAME-SCALE by default")
+        for name, flag in FLAGS.items():
+            add(f"--{name}", nargs="+" if flag["is_list"] else None, help=flag["help"])
     add("--traceback", action="store_true", help="show where an error came from")
     return parser
 
@@ -60,27 +52,49 @@ def parser() -> argparse.ArgumentParser:
 def _run(name: str, scale: str | None, out: Path | None, **flags: Any) -> None:
     scale = scale or ("small" if name == "speed" else "smoke")  # A smoke test's timings say nothing.
     out = out or Path("runs", f"{name}-{scale}")
-    matplotlib.use("agg")
     with launched() as processes:
-        execute(name, scale, out, flags, processes, progress=True)
+        result = execute(name, scale, out, flags, processes, progress=True)
     if processes.rank == 0:
-        print(f"wrote {out / name}.json, with its figures and tables beside it")
+        _print([result], f"wrote {out / name}.json, with its figures and tables beside it")
+
+
+def _draw(paths: list[Path], out: Path, data: Path | None) -> None:
+    results = [open_run(path, data) if path.is_dir() else read_result(path) for path in paths]
+    if len(names := {result.get("experiment") for result in results}) > 1 or "summary" not in results[0]:
+        raise ValueError(f"draw takes results of one experiment, and these are of {sorted(map(str, names))}")
+    if (out / "run.json").exists():
+        raise ValueError(f"{out} holds a run, whose figures would be overwritten: choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    for number, (path, result) in enumerate(zip(paths, results, strict=True), start=1):
+        result["label"] = f"{number}: {path.resolve().name.removesuffix('.json')}"
+        if path.is_dir():
+            write_result(result, out / f"{result['experiment']}-drawn-{number}.json")
+    write_report(results, out)
+    _print(results, f"wrote the figures and tables in {out}")
+
+
+def _fetch(names: list[str], scale: str) -> None:
+    from tq.experiments.fetch.command import fill  # Only a download needs pooch.
+
+    print(fill(names, scale))
+
+
+def _print(results: list[Result], message: str) -> None:
+    first_table, *_ = find(results[0]["experiment"]).tables(*results).values()
+    print(first_table.text(), message, sep="\n")
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Run the command and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    fetching = arguments[:1] == ["fetch"]
-    flags = vars(fetch.parser().parse_args(arguments[1:]) if fetching else parser().parse_args(arguments))
+    command = arguments[0] if arguments[:1] in (["draw"], ["fetch"]) else ""
+    flags = vars(parser(command).parse_args(arguments[1:] if command else arguments))
     traceback = flags.pop("traceback")
+    matplotlib.use("agg")
     try:
-        if fetching:
-            print(fetch.fill(**flags))
-        else:
-            _run(**flags)
+        {"draw": _draw, "fetch": _fetch, "": _run}[command](**flags)  # type: ignore[operator]
     except KeyboardInterrupt:
-        piece = "file" if fetching else "example"
-        print(f"stopped: the same command goes on from the last finished {piece}", file=sys.stderr)
+        print("stopped: the same command goes on from what is finished", file=sys.stderr)
         return 130
     except REFUSALS as error:
         if traceback:

@@ -1,40 +1,19 @@
 """The interface that every experiment implements, and the table that finds one by name.
 
-An experiment is a module or package that exports one subclass of `Experiment`, and a line in `EXPERIMENTS`.
-It splits its work into examples. The runner does the rest: flags, progress, saving, resuming, sharing among
-processes, and writing the result, its figures and its tables.
+An experiment splits its work into examples, computes each, and summarises them. The runner does the rest:
+flags, progress, saving, resuming, sharing among processes, and writing the result with its figures and
+tables. `tests/experiments/toy.py` is the shortest one.
 
-    class Needle(Experiment):
-        @staticmethod
-        def defaults(scale):
-            return {"model": DEFAULT_MODEL, "methods": ("full", "mse-4"), "data": None, "seed": 0,
-                    "device": None, "dtype": None}
-
-        @cached_property
-        def loaded(self):  # heavy set-up: made once, and only if an example is left to compute
-            return load_model(self.settings.model, self.settings.device, self.settings.torch_dtype)
-
-        def needs(self): return "A 40 GB GPU. Downloads 16 GB of weights."
-        def examples(self): return [f"{m}/{n}" for m in self.settings.methods for n in (512, 1024)]
-        def compute(self, example): ...  # -> {"score": 1.0}
-        def summarise(self, computed): ...  # -> result["summary"]
-
-        @staticmethod
-        def figures(result): return {"figure4": heat_maps(result["summary"])}
-
-        @staticmethod
-        def tables(result): return {"scores": Table(["Method", "Score"], [["mse-4", "0.99"]])}
-
-A notebook calls `Needle.figures(recorded("needle"))`, or the same on `runner.run("needle", scale="smoke")`.
 Raise ValueError, OSError or ImportError for what a user can mend: the command prints it as one line.
 """
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_type_hints
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -43,62 +22,67 @@ from tq.experiments.harness.cards import Card
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 
-# Name -> "module:class" within tq.experiments. A module is imported only when its experiment is run.
+Result = dict[str, Any]  # What a result file holds.
+
+# A command's name -> "family:class". A family is imported only when one of its commands is run.
 EXPERIMENTS = {
-    "ablation": "ablation:Ablation",
-    "stray-sinks": "stray_sinks:StraySinks",
-    "trellis": "trellis:Trellis",
-    "transfer": "transfer:Transfer",
-    "decode": "decode:Decode",
     "distortion": "distortion:Distortion",
-    "speed": "speed:Speed",
-    "recall": "recall:Recall",
-    "index-time": "index_time:IndexTime",
-    "search": "search:Search",
+    "trellis": "trellis:Trellis",
+    #
+    "quality": "quality:Quality",
+    "agreement": "agreement:Agreement",
+    "ablation": "ablation:Ablation",
+    "transfer": "transfer:Transfer",
+    "stray-sinks": "stray_sinks:StraySinks",
+    "llama-cpp": "llama_cpp:LlamaCpp",
+    #
     "needle": "needle:Needle",
     "longbench": "longbench:LongBench",
     "ruler": "ruler:Ruler",
-    "quality": "quality:Quality",
-    "agreement": "agreement:Agreement",
-    "llama-cpp": "llama_cpp:LlamaCpp",
+    #
+    "recall": "recall:Recall",
+    "index-time": "index_time:IndexTime",
+    "search": "search:Search",
+    #
+    "speed": "speed:Speed",
+    "decode": "decode:Decode",
 }
 
 
 class Experiment(ABC):
-    """One run of one experiment. Construction is cheap, and is the place to refuse an unknown method."""
+    """One run of one experiment. Making it must need no data, model or GPU, and nor must drawing it."""
 
+    # A NamedTuple of strings and whole numbers that names a piece of work, which a kill may lose.
+    Example: ClassVar[Any]
+    needs: ClassVar[str] = ""  # The memory and downloads of a `paper` run, printed before any is fetched.
     # A timed experiment refuses to be shared among processes, or resumed on other hardware or threads.
     timed: ClassVar[bool] = False
     # A folder takes other values of these flags, and keeps its examples. See also `extend`.
-    may_change: tuple[str, ...] = ()
+    may_change: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def defaults(scale: str) -> dict[str, Any]:
-        """The flags that apply, among the fields of `Settings`, with their defaults.
+    def defaults(cls, scale: str) -> dict[str, Any]:
+        """The flags that apply, among the fields of `Settings`, with their defaults. Any other is refused.
 
-        Any other flag is refused. None picks the machine's best `device` or `dtype`, and means no `data`.
-        The `dtype` "16-bit" is the device's best on a GPU, and bfloat16 elsewhere.
+        None picks the machine's best `device` or `dtype`, and leaves any other flag unset. The `dtype`
+        "16-bit" is the device's best on a GPU, and bfloat16 elsewhere.
         """
 
-    @staticmethod
-    def on_card(card: Card) -> dict[str, Any]:
+    @classmethod
+    def on_card(cls, card: Card) -> dict[str, Any]:
         """At the `gpu` scale, the defaults that replace those of `paper` on this card."""
         return {}
 
-    @abstractmethod
-    def needs(self) -> str:
-        """The memory and downloads of a `paper` run. It is printed before anything is fetched."""
+    def check(self) -> None:  # noqa: B027
+        """Refuse an unknown method or task. This comes before anything is fetched, loaded or written."""
 
     def inputs(self) -> list[Path]:
-        """The data files that the run reads, for the checksum. Unless narrowed, all that --data names."""
-        data = self.settings.data
-        if data is None:
-            return []
-        return [data] if data.is_file() else sorted(path for path in data.rglob("*") if path.is_file())
+        """The data files that the run reads, for the checksum."""
+        return []
 
     def prepare(self) -> None:  # noqa: B027
         """Load what the examples need, and try each method briefly, so that a run fails before any work.
@@ -107,37 +91,54 @@ class Experiment(ABC):
         """
 
     @abstractmethod
-    def examples(self) -> list[str]:
-        """Distinct ids, the same list in every process. Each is a piece of work that a kill may lose."""
+    def examples(self) -> list[Any]:
+        """Distinct `Example`s, the same list in every process."""
 
     @abstractmethod
-    def compute(self, example: str) -> Any:
-        """One example's result as JSON (arrays and tensors become lists; NaN and infinity are refused).
+    def compute(self, example: Any) -> Any:
+        """One example's value as JSON (arrays and tensors become lists; NaN and infinity are refused).
 
-        It depends on the id and the settings alone, never on which examples this process did before.
+        It depends on the example and the settings alone, never on what this process did before.
         """
 
     def is_finished(self, value: Any) -> bool:
-        """Whether a saved example has all that these settings ask for."""
+        """Whether a saved value has all that these settings ask for."""
         return True
 
-    def extend(self, example: str, value: Any) -> Any:
-        """A saved example that is not finished, with what it lacks added and the rest unchanged."""
+    def extend(self, example: Any, value: Any) -> Any:
+        """A saved value that is not finished, with what it lacks added and the rest unchanged."""
         raise NotImplementedError(f"{type(self).__name__} cannot add to a saved example")
 
     @abstractmethod
-    def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
-        """Every example's result, by id and in order -> `result["summary"]`. Small: it gets committed."""
+    def summarise(self, computed: dict[Any, Any]) -> dict[str, Any]:
+        """The values by example -> `result["summary"]`, which should be small enough to commit.
 
-    @staticmethod
-    @abstractmethod
-    def figures(result: dict[str, Any]) -> dict[str, Figure]:
-        """Figures by file stem, drawn from the result alone. The caller sets the style and closes them."""
+        A run that was cut short has only some of its examples, so go by those and not by the settings.
+        """
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def tables(result: dict[str, Any]) -> dict[str, Table]:
-        """Tables by file stem, from the result alone."""
+    def figures(cls, *results: Result) -> dict[str, Figure]:
+        """Figures by file stem, each with all these results in it. The caller sets the style."""
+
+    @classmethod
+    @abstractmethod
+    def tables(cls, *results: Result) -> dict[str, Table]:
+        """Tables by file stem, likewise. The command prints the first."""
+
+    def upgrade_example(self, name: str, value: Any) -> tuple[Any, Any]:
+        """An example and its value, from a folder of format 1, which joined the fields into a name."""
+        types = get_type_hints(self.Example).values()
+        return self.Example(*(kind(x) for kind, x in zip(types, re.split("[/ ]", name), strict=False))), value
+
+    @classmethod
+    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
+        """The summary of a result of format 1, laid out as `summarise` does it."""
+        return result["summary"]
+
+    def obstacle(self, held: dict[str, Any]) -> str | None:
+        """Why today's code would compute something else than a folder with this `run.json` holds, or None."""
+        return None
 
     def rng(self, *keys: object) -> np.random.Generator:
         """A generator fixed by the seed and the keys. Leave the method out of them to pair the methods."""

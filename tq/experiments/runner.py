@@ -1,25 +1,32 @@
 """Running an experiment: compute the examples that are not yet saved, then summarise them all."""
 
+import json
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from tq.experiments.experiment import Experiment, find
+from tq.experiments.experiment import Experiment, Result, find
 from tq.experiments.harness.cards import card_for
 from tq.experiments.harness.models import pick_device
+from tq.experiments.harness.origin import checksum, origin
 from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.processes import Processes
-from tq.experiments.harness.report import write_report
-from tq.experiments.harness.result import FORMAT, as_json, checksum, commit, hardware, versions
-from tq.experiments.harness.settings import PROTOCOL, SCALES, checked_device, command, published, resolve
-from tq.experiments.harness.store import Store, held_protocol
+from tq.experiments.harness.settings import FLAGS, SCALES, Settings, command, published, read_flag, resolve
+from tq.experiments.harness.store import Record, Store, as_json, read_json
+from tq.experiments.results import result_of, write_report, write_result
 
-Record = dict[str, Any]  # An example's value, and where it came from.
+Records = dict[Any, Record]  # By example.
+UNFINISHED = {"unfinished": True}  # This marks a result that covers only some of its examples.
+# Raise a method's number when it comes to compute something else, so that no folder mixes old and new.
+REVISIONS = {"compact": 2, "fitted": 2, "fast": 2}
+# Format 1 does not state them. These are the commits that are known to have had revision 2.
+_SECOND_REVISION = ("4c1e8dc",)
 
 
-def run(name: str, scale: str = "smoke", out: str | Path | None = None, **flags: Any) -> dict[str, Any]:
+def run(name: str, scale: str = "smoke", out: str | Path | None = None, **flags: Any) -> Result:
     """Run an experiment in this process, with no progress output, and return what its result file holds.
 
     `flags` are the command's, such as model, methods and data. With `out`, the run can be resumed and its
@@ -28,128 +35,172 @@ def run(name: str, scale: str = "smoke", out: str | Path | None = None, **flags:
     return execute(name, scale, None if out is None else Path(out), flags, Processes(), progress=False)
 
 
-def execute(
-    name: str, scale: str, out: Path | None, flags: dict[str, Any], processes: Processes, progress: bool
-) -> dict[str, Any]:
-    """`run`, as one of several processes. All return the result, and the first writes it."""
+def settings_for(name: str, scale: str, flags: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a run's `Settings`. At the `gpu` scale their defaults depend on the card."""
+    kind = find(name)
     if scale not in SCALES:
         raise ValueError(f"--scale must be one of {', '.join(SCALES)}, not {scale!r}")
-    kind = find(name)
-    defaults = defaults_at(kind, scale, flags)
-    if out and "protocol" in defaults and flags.get("protocol") is None:
-        flags = flags | {"protocol": _protocol_of(out, processes)}
-    settings = resolve(name, scale, defaults, flags)
-    if processes.count > 1 and kind.timed:
-        raise ValueError(
-            f"{name} measures time, which processes would take from each other: run it with python"
-        )
+    if scale != "gpu":
+        return resolve(name, scale, kind.defaults(scale), flags)
+    if not (device := read_flag("device", flags.get("device") or pick_device())).startswith("cuda"):
+        raise ValueError(f"--scale gpu needs a CUDA GPU, and the device is {device}: give --scale small")
+    return resolve(
+        name, scale, kind.defaults("paper") | {"device": device} | kind.on_card(card_for(device)), flags
+    )
+
+
+def execute(
+    name: str, scale: str, out: Path | None, flags: dict[str, Any], processes: Processes, progress: bool
+) -> Result:
+    """`run`, as one of several processes. All return the result, and the first writes it."""
+    values = settings_for(name, scale, flags)
+    settings, listed, is_first = Settings(**values), published(values), processes.rank == 0
+    experiment = find(name)(settings)
+    experiment.check()
+    if processes.count > 1 and experiment.timed:
+        raise ValueError(f"{name} measures time, which processes take from each other: run it with python")
     if processes.count > 1 and settings.device.startswith("cuda:"):
         raise ValueError(f"--device {settings.device} would put every process on one GPU: give --device cuda")
-    experiment = kind(settings)
-    if scale == "paper" and processes.rank == 0:
-        print(f"{name} at the paper's scale needs: {experiment.needs()}", file=sys.stderr, flush=True)
-    if scale == "gpu" and processes.rank == 0:
-        print(f"running: {command(name, published(settings, defaults))}", file=sys.stderr, flush=True)
+    if scale == "paper" and is_first:
+        print(f"{name} at the paper's scale needs: {experiment.needs}", file=sys.stderr, flush=True)
+    if scale == "gpu" and is_first:
+        print(f"running: {command(name, listed)}", file=sys.stderr, flush=True)
 
-    values, data = published(settings, defaults), checksum(experiment.inputs())
-    origin = {"commit": commit(), "versions": versions(), "hardware": hardware(settings.device)}
-    sources = source_checksums(settings.methods)
-    identity = {"experiment": name, **values, "data checksum": data and data["sha256"], **sources}
-    if settings.model and Path(settings.model).is_dir():  # Two folders of one name may hold other weights.
-        identity["model folder"] = str(Path(settings.model).resolve())
-    if kind.timed:
-        identity["hardware"] = origin["hardware"]
-    if any(other != identity for other in processes.gather(identity)):
+    data, sources = checksum(experiment.inputs()), _sources(settings)
+    stamp = {"origin": origin(settings.device), "sources": sources}
+    identity = {"experiment": name, **listed, "data checksum": data and data["sha256"]}
+    identity |= {"hardware": stamp["origin"]["hardware"]} if experiment.timed else {}
+    if any(other != (identity, sources) for other in processes.gather((identity, sources))):
         raise ValueError("the processes were given different settings or data: use the same on every machine")
+    store = _claim(out, experiment, identity, sources) if out else None
 
-    # Where the methods may change, it is each example that remembers the checksums of their modules.
-    own = sources if "methods" in experiment.may_change else {}
-    fixed = {key: value for key, value in identity.items() if key not in (*experiment.may_change, *own)}
-    store = Store(out, fixed, own) if out else None
-    records = _compute(experiment, store, origin, own, processes, progress)
-    summary = experiment.summarise({example: record["value"] for example, record in records.items()})
-    # The numbers are credited to what computed them, which after a resume need not be this process.
-    origins = [x for record in records.values() for x in (record["origin"], *record.get("later_origins", ()))]
-    first, *others = {repr(x): x for x in origins}.values()
-    result = {"format": FORMAT, "experiment": name, "command": command(name, values), "settings": values}
-    result |= first | ({"other_origins": others} if others else {})
-    result |= {"data": data, "summary": as_json(summary, "the summary")}
-    if out and processes.rank == 0:
-        write_report(result, out)
+    examples = experiment.examples()
+    if not examples or len(set(examples)) < len(examples):
+        raise ValueError("these settings and data give no examples, or the same one twice")
+    records = _held(experiment, store) if store else {}
+    for finished in _compute(experiment, examples, records, store, stamp, processes, progress):
+        if store and is_first:
+            store.note_progress(len(finished), len(examples))
+        if out and experiment.timed and finished:  # A lent or rented machine may be taken away at any time.
+            so_far = result_of(name, experiment, listed, data, {x: records[x] for x in finished})
+            write_result(so_far | UNFINISHED, out / f"{name}.json")
+    result = result_of(name, experiment, listed, data, {example: records[example] for example in examples})
+    if out and is_first:
+        write_result(result, out / f"{name}.json")
+        write_report([result], out)
     return result
 
 
-def defaults_at(kind: type[Experiment], scale: str, flags: dict[str, Any]) -> dict[str, Any]:
-    """The experiment's defaults, which at the `gpu` scale depend on the card."""
-    if scale != "gpu":
-        return kind.defaults(scale)
-    if not (device := checked_device(flags.get("device") or pick_device())).startswith("cuda"):
-        raise ValueError(f"--scale gpu needs a CUDA GPU, and the device is {device}: give --scale small")
-    return kind.defaults("paper") | {"device": device} | kind.on_card(card_for(device))
+def open_run(folder: str | Path, data: Path | None = None) -> Result:
+    """The result of all the examples that a folder holds, whether or not its run can go on."""
+    store = Store(Path(folder))
+    held = {key: x for key, x in store.held.items() if x is not None}
+    listed = {key: x for key, x in held.items() if key in ("scale", "protocol", *FLAGS)}
+    fields = {key: tuple(x) if isinstance(x, list) else x for key, x in listed.items() if key != "protocol"}
+    experiment = find(name := held["experiment"])(Settings(**fields | {"data": data}))
+    if not (records := dict(sorted(_held(experiment, store).items()))):
+        raise ValueError(f"{folder} holds no finished example")
+    checked = {"files": [], "sha256": held["data checksum"]} if "data checksum" in held else None
+    result, written = result_of(name, experiment, listed, checked, records), store.folder / f"{name}.json"
+    return result if written.exists() and "unfinished" not in read_json(written) else result | UNFINISHED
 
 
-def _protocol_of(out: Path, processes: Processes) -> int | None:
-    """A folder goes on under the protocol that it began with, so that no result mixes two."""
-    protocol = next(filter(None, processes.gather(held_protocol(out))), None)
-    if protocol and protocol < PROTOCOL and processes.rank == 0:
-        notice = f"{out} goes on under protocol {protocol}. For protocol {PROTOCOL}, choose another --out"
-        print(notice, file=sys.stderr)
-    return protocol
+def _sources(settings: Settings) -> dict[str, Any]:
+    """What an example depends on that no setting shows: the code of its methods, and a folder's weights."""
+    sources: dict[str, Any] = dict(source_checksums(settings.methods))
+    sources |= {f"revision of {x}-B": n for x, n in REVISIONS.items() if f"{x}-" in str(settings.methods)}
+    if settings.model and (folder := Path(settings.model)).is_dir():
+        files = checksum(sorted((*folder.glob("*.safetensors"), *folder.glob("config.json"))))
+        sources["checksum of the model's folder"] = files and files["sha256"]
+    return sources
+
+
+def _claim(out: Path, experiment: Experiment, identity: dict[str, Any], sources: dict[str, Any]) -> Store:
+    """The run's folder, unless going on there would mix two runs."""
+    store = Store.claim(out, {key: x for key, x in identity.items() if key not in experiment.may_change})
+    is_same = store.held["experiment"] == identity["experiment"]
+    if is_same and (reason := experiment.obstacle(store.held)):
+        raise ValueError(f"{out} cannot go on, since {reason}. Choose another --out. `draw` still reads it")
+    store.check(identity, experiment.may_change)
+    # Format 1 knew a model's folder by its path, and could keep a module's checksum in run.json.
+    now = sources | {"model folder": str(Path(experiment.settings.model).resolve())}
+    for record in _held(experiment, store).values():
+        if changed := [
+            key for key, old in (store.held | record["sources"]).items() if now.get(key, old) != old
+        ]:
+            raise ValueError(f"the {changed[0]} has changed since {out} was begun: choose another --out")
+    return store
+
+
+def _held(experiment: Experiment, store: Store) -> Records:
+    """A folder's records, in today's format."""
+    records: Records = {}
+    for record in store.records():
+        if isinstance(record["example"], str):
+            text, commit = json.dumps([record["example"], record["value"]]), record["origin"]["commit"] or ""
+            revision = 2 if commit.startswith(_SECOND_REVISION) else 1
+            sources = {f"revision of {x}-B": revision for x in REVISIONS if f"{x}-" in text}
+            example, value = experiment.upgrade_example(record["example"], record["value"])
+            record |= {"example": example._asdict(), "value": value}
+            record["sources"] = sources | record.get("sources", {})
+        _merge(records, [(experiment.Example(**record["example"]), record)])
+    return records
+
+
+def _merge(records: Records, others: Iterable[tuple[Any, Record]]) -> list[Record]:
+    """Take in those of the others that are new, or that have been extended further. Return them."""
+    taken = []
+    for example, record in others:
+        old = records.get(example)
+        if old is None or len(record.get("later_origins", ())) > len(old.get("later_origins", ())):
+            records[example] = record
+            taken.append(record)
+    return taken
 
 
 def _compute(
     experiment: Experiment,
+    examples: list[Any],
+    records: Records,
     store: Store | None,
-    origin: dict[str, Any],
-    sources: dict[str, str],
+    stamp: dict[str, Any],
     processes: Processes,
     progress: bool,
-) -> dict[str, Record]:
-    """Every example's record, in order. What is left is dealt out afresh, so any number can resume a run."""
-    examples = experiment.examples()
-    if not examples or len(set(examples)) < len(examples):
-        raise ValueError("these settings and data give no examples, or two with the same id")
-    records = store.load(examples) if store else {}
+) -> Iterator[list[Any]]:
+    """Complete `records`, and yield the finished examples at the start and after each.
 
-    def is_finished(example: str) -> bool:
-        return example in records and experiment.is_finished(records[example]["value"])
+    What is left is dealt out afresh, so any number of processes can resume a run.
+    """
 
     def exchange() -> None:
         for theirs in processes.gather(records):
-            for example, record in theirs.items():
-                if example not in records or _extensions(record) > _extensions(records[example]):
-                    records[example] = record
-                    if store and processes.rank == 0:  # The first machine's folder is then complete.
-                        store.save(example, record)
+            for record in _merge(records, theirs.items()):
+                if store and processes.rank == 0:  # The first machine's folder is then complete.
+                    store.save(record)
 
     exchange()
-    for record in records.values():
-        if edited := [key for key, old in record.get("sources", {}).items() if sources.get(key, old) != old]:
-            raise ValueError(f"the {edited[0]} has changed since its method was run: choose another --out")
-    left = [example for example in examples if not is_finished(example)]
+    is_done = {x: x in records and experiment.is_finished(records[x]["value"]) for x in examples}
+    finished, left = ([x for x in examples if is_done[x] == wanted] for wanted in (True, False))
     if share := left[processes.rank :: processes.count]:
+        yield finished
         experiment.prepare()
-    done = (len(examples) - len(left)) // processes.count
-    label = f"process {processes.rank}" if processes.count > 1 else None
+    done, label = (
+        len(finished) // processes.count,
+        f"process {processes.rank}" if processes.count > 1 else None,
+    )
     for example in tqdm(share, label, done + len(share), initial=done, unit="example", disable=not progress):
-        records[example] = _record(experiment, example, records.get(example), origin, sources)
+        if old := records.get(example):
+            record = old | {"value": as_json(experiment.extend(example, old["value"]), example)}
+            record["later_origins"] = [*old.get("later_origins", ()), stamp["origin"]]
+            record["sources"] = old["sources"] | stamp["sources"]
+        else:
+            record = {
+                "example": example._asdict(),
+                "value": as_json(experiment.compute(example), example),
+            } | stamp
+        records[example] = record
         if store:
-            store.save(example, records[example])
+            store.save(record)
+        finished.append(example)
+        yield finished
     exchange()
-    return {example: records[example] for example in examples}
-
-
-def _record(
-    experiment: Experiment, example: str, old: Record | None, origin: dict[str, Any], sources: dict[str, str]
-) -> Record:
-    """Compute an example, or add to its `old` record."""
-    if old is None:
-        record = {"value": as_json(experiment.compute(example), example), "origin": origin}
-    else:
-        value = as_json(experiment.extend(example, old["value"]), example)
-        record = old | {"value": value, "later_origins": [*old.get("later_origins", ()), origin]}
-    return record | ({"sources": record.get("sources", {}) | sources} if sources else {})
-
-
-def _extensions(record: Record) -> int:
-    return len(record.get("later_origins", ()))

@@ -1,7 +1,8 @@
 """The book's one plot style. It is safe for colour-blind readers, and a method keeps its colour."""
 
+from typing import Any
+
 import matplotlib as mpl
-import seaborn as sns
 from cycler import cycler
 
 # Okabe and Ito's palette, with Tol's wine and indigo for the baselines that it has no room for.
@@ -39,7 +40,6 @@ COLOURS = {
     "index": INDIGO,
     "index-torch": PURPLE,
 }
-SEQUENTIAL, DIVERGING = "cividis", "vlag"
 
 
 def colour(method: str) -> str:
@@ -47,19 +47,34 @@ def colour(method: str) -> str:
     return COLOURS[method.rstrip("0123456789.").rstrip("-")]
 
 
+def source_label(result: dict[str, Any]) -> str:
+    """What a figure calls one of several results: its `label` if it was given one, or else its set-up."""
+    settings, hardware = result["settings"], result["hardware"]
+    model = (settings.get("model") or settings["scale"]).rpartition("/")[2]
+    return literal(result.get("label") or f"{model}, {hardware['gpu'] or 'CPU'}")
+
+
+def literal(text: str) -> str:
+    """A user's text for a figure, where a pair of dollar signs would begin a formula."""
+    return text.replace("$", r"\$")
+
+
 def use_style() -> None:
     """Make it matplotlib's style from here on."""
-    sns.set_theme(context="notebook", style="ticks", font="DejaVu Sans", font_scale=0.9)
-    mpl.rcParams.update(
-        {
-            "axes.prop_cycle": cycler(color=[BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY]),
-            "axes.spines.right": False,
-            "axes.spines.top": False,
-            "figure.constrained_layout.use": True,
-            "figure.figsize": (7.5, 3.4),
-            "image.cmap": SEQUENTIAL,
-            "legend.frameon": False,
-            "savefig.dpi": 130,
-            "savefig.facecolor": "white",
-        }
-    )
+    ink, size, small = "0.15", 10.8, 9.9
+    mpl.rc("font", family="DejaVu Sans", size=size)
+    mpl.rc("text", color=ink)
+    mpl.rc("axes", axisbelow=True, edgecolor=ink, labelcolor=ink, linewidth=1.25, titlesize=size)
+    mpl.rc("axes", prop_cycle=cycler(color=[BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY]))
+    mpl.rc("axes.spines", right=False, top=False)
+    mpl.rc(("xtick", "ytick"), color=ink, labelsize=small)
+    mpl.rc(("xtick.major", "ytick.major"), size=6, width=1.25)
+    mpl.rc(("xtick.minor", "ytick.minor"), size=4, width=1)
+    mpl.rc("grid", color="0.8", linewidth=1)
+    mpl.rc("lines", solid_capstyle="round")
+    mpl.rc("patch", edgecolor="white", force_edgecolor=True)
+    mpl.rc("legend", fontsize=small, frameon=False)
+    mpl.rc("image", cmap="cividis")
+    mpl.rc("figure", figsize=(7.5, 3.4))
+    mpl.rc("figure.constrained_layout", use=True)
+    mpl.rc("savefig", dpi=130, facecolor="white")

@@ -16,7 +16,6 @@ from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.cards import Card
-from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.memory import check_fit, footprint
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.reads import codes_read, compressed_tokens
@@ -26,6 +25,7 @@ from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.harness.statistics import seeded_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, bits_per_value, check_methods, make_cache, method_label
+from tq.experiments.on_model import try_methods
 
 
 class Case(NamedTuple):
@@ -91,7 +91,7 @@ class Transfer(Experiment):
             )
         for case in self.cases.values():
             self._ids(case)
-        prepare_model(self.loaded[0], self.methods, partial(make_cache, self.loaded[0]))
+        try_methods(self.loaded[0], self.methods, partial(make_cache, self.loaded[0]))
 
     def _ids(self, case: Case) -> list[int]:
         tokenizer = self.loaded[1]

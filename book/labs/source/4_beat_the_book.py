@@ -30,7 +30,7 @@ angles = heads.angles()  # (tokens, d / 2)
 head = synthetic_head(0)
 print(f"KL: paper {loss(head, paper(head.keys)):.4f}, book {loss(head, book(head.keys)):.4f}")
 fig, (left, right) = plt.subplots(1, 2, figsize=(9, 3))
-left.imshow(head.keys[:128].T.numpy(), cmap="vlag", vmin=-8, vmax=8, aspect="auto")
+left.imshow(head.keys[:128].T.numpy(), cmap="RdBu_r", vmin=-8, vmax=8, aspect="auto")
 left.set(xlabel="token", ylabel="channel", title="keys (blue negative, red positive)")
 for name, x in (("keys", head.keys), ("queries", head.sample)):
     right.semilogy(x.square().mean(0), label=name)

@@ -12,8 +12,8 @@ from tq.course import recorded
 from tq.course.reproduce import items, sources
 from tq.course.reproduce.sources import BOOK, PAPER, YOURS
 from tq.experiments import paper
-from tq.experiments.harness.result import read_result
 from tq.experiments.harness.table import Table
+from tq.experiments.results import read_result
 from tq.experiments.runner import run
 
 TESTS = Path(__file__).parents[2]

@@ -17,8 +17,8 @@ from tq.course.reproduce.items import ITEMS
 from tq.experiments import __main__ as command_line
 from tq.experiments import runner
 from tq.experiments.experiment import find
-from tq.experiments.harness.result import read_result
 from tq.experiments.harness.settings import SCALES
+from tq.experiments.results import read_result
 
 ROOT = Path(__file__).parents[3]
 # A reader's method that kills its process once four examples are saved, and spares it the slow figures.

@@ -13,7 +13,7 @@ from tq.course import recorded
 from tq.experiments.experiment import EXPERIMENTS, find
 from tq.experiments.fetch import cache, longbench_rows, sources
 from tq.experiments.fetch.files import Made
-from tq.experiments.harness.result import combined
+from tq.experiments.harness.origin import combined
 from tq.experiments.harness.settings import resolve
 
 ROOT = Path(__file__).parents[3]

@@ -6,7 +6,7 @@ from PIL import Image
 from pypdf import PdfReader
 
 from tq.course import recorded
-from tq.experiments.harness.report import write_report
+from tq.experiments.results import write_report
 
 
 @pytest.fixture(scope="module")

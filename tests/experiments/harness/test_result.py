@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from tq.course import recorded
-from tq.experiments.harness.report import write_report
-from tq.experiments.harness.result import read_result
+from tq.experiments.results import read_result, write_report
 
 VERSION_1 = Path(__file__).parent / "result_format_1.json"
 RECORDED = sorted((Path(__file__).parents[3] / "book/results").glob("*.json"))

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from tq.experiments.__main__ import parser
 from tq.experiments.experiment import find
+from tq.experiments.harness.origin import checksum
 from tq.experiments.harness.own_methods import import_own, source_checksums
-from tq.experiments.harness.result import checksum
 from tq.experiments.harness.settings import Settings, published, resolve
 from tq.experiments.runner import defaults_at
 

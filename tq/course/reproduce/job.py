@@ -19,9 +19,9 @@ from tq.course.reproduce.form import Choice, read_flags
 from tq.course.reproduce.items import ITEMS, compare
 from tq.course.reproduce.runs import Run, held_runs, new_run, obstacle
 from tq.experiments.harness.models import pick_device
-from tq.experiments.harness.result import read_result
 from tq.experiments.harness.settings import SCALES, command
 from tq.experiments.harness.table import Table
+from tq.experiments.results import read_result
 
 TOTAL = re.compile(r"\d+/(\d+) \[.*example")  # The command's progress bar.
 NO_GPU = "There is no GPU now. On Colab, choose Runtime → Change runtime type, and then Run all."

@@ -17,8 +17,9 @@ from tq.course.reproduce.form import Choice, digest
 from tq.experiments.experiment import find
 from tq.experiments.harness.cards import card_for
 from tq.experiments.harness.models import pick_dtype
-from tq.experiments.harness.result import FORMAT, hardware, read_result
-from tq.experiments.harness.store import write_atomically
+from tq.experiments.harness.origin import hardware
+from tq.experiments.harness.store import FORMAT, write_atomically
+from tq.experiments.results import read_result
 
 BEGAN = "began.json"
 

@@ -1,4 +1,4 @@
-"""What `--scale gpu` runs on a card of each size. The sizes come from estimates, not from runs on a GPU."""
+"""What `--scale gpu` runs on a small card and on a large one. The sizes are estimates, not from runs."""
 
 import os
 from typing import NamedTuple
@@ -17,14 +17,8 @@ class Card(NamedTuple):
     rows: int | None
 
 
-# On the small cards it is time, not memory, that limits the prompts and the rows.
-CARDS = (
-    Card(70, "ibm-granite/granite-3.3-8b-instruct", 104_000, None),  # An A100 or H100 of 80 GB.
-    Card(38, "ibm-granite/granite-3.3-8b-instruct", 48_000, None),  # An A100 of 40 GB.
-    Card(20, "HuggingFaceTB/SmolLM3-3B", 32_000, 24),  # An L4.
-    Card(14, "HuggingFaceTB/SmolLM3-3B", 16_000, 12),  # A T4.
-    Card(0, "HuggingFaceTB/SmolLM2-1.7B-Instruct", 4000, 12),
-)
+T4 = Card(0, "HuggingFaceTB/SmolLM3-3B", 16_000, 12)  # Here it is time, not memory, that sets the limits.
+LARGE = Card(70, "ibm-granite/granite-3.3-8b-instruct", 104_000, None)  # An A100 or H100 of 80 GB.
 
 
 def total_memory(device: str) -> int:
@@ -35,5 +29,5 @@ def total_memory(device: str) -> int:
 
 
 def card_for(device: str) -> Card:
-    """The largest row of `CARDS` that this GPU can hold."""
-    return next(card for card in CARDS if total_memory(device) >= card.memory * GIB)
+    """The preset for this GPU."""
+    return LARGE if total_memory(device) >= LARGE.memory * GIB else T4

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tq.experiments.harness.result import checksum
+from tq.experiments.harness.origin import checksum
 from tq.kv.method import Method, maker_arguments
 
 # What a constructor is told, if it asks, where there is no model to take these facts from.

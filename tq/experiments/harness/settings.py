@@ -1,7 +1,9 @@
-"""What a run was asked to do: the command's flags, checked, with the experiment's defaults filled in."""
+"""What a run was asked to do. Each flag is declared here, once: its name, its help and how it is read."""
 
 import shlex
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +13,74 @@ from tq.experiments.harness.models import pick_device, pick_dtype
 
 SCALES = ("smoke", "small", "gpu", "paper")
 DTYPES = ("float32", "bfloat16", "float16")
-# The version of how `needle` and `longbench` build prompts, score replies and store examples.
-PROTOCOL = 2
-# These flags narrow or widen a scale. Where they are not given, a result does not list them.
-SIZE_FLAGS = ("lengths", "rows", "tasks", "seeds")
-MOST_SEEDS = 1000
+
+
+def _words(given: Any) -> tuple[str, ...]:
+    """The distinct items of a list, or of a text with commas or spaces between them."""
+    text = " ".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    if not (words := text.replace(",", " ").split()):
+        raise ValueError("names nothing")
+    return tuple(dict.fromkeys(words))
+
+
+def _number(given: Any, least: int = 1, most: int = 10_000_000) -> int:
+    if not str(given).isdecimal() or not least <= int(given) <= most:
+        raise ValueError(f"takes whole numbers from {least} to {most:,}, not {given!r}")
+    return int(given)
+
+
+def _numbers(given: Any) -> tuple[int, ...]:
+    return tuple(sorted(set(map(_number, _words(given)))))
+
+
+def _path(given: Any) -> Path:
+    if not (path := Path(given).expanduser()).exists():
+        raise ValueError(f"names no file or folder: {path}")
+    return path
+
+
+def _dtype(given: Any) -> str:
+    if (name := str(given).removeprefix("torch.")) not in DTYPES:
+        raise ValueError(f"must be one of {', '.join(DTYPES)}, not {name!r}")
+    return name
+
+
+def _device(given: Any) -> str:
+    """The device's name as torch spells it, provided that this machine has it."""
+    try:
+        device = torch.device(given)
+    except RuntimeError:
+        raise ValueError(f"must be a torch device such as cpu or cuda, not {given!r}") from None
+    here = torch.accelerator.current_accelerator(check_available=True)
+    is_here = here and here.type == device.type and (device.index or 0) < torch.accelerator.device_count()
+    if device.type != "cpu" and not is_here:
+        raise ValueError(f"{given}: torch finds no such device on this machine")
+    return str(device)
+
+
+def flag(default: Any, read: Callable[[Any], Any], help: str) -> Any:
+    """A field that is also a flag. `read` checks what a user gave, as text or as a Python value."""
+    return field(
+        default=default, metadata={"read": read, "help": help, "is_list": read in (_words, _numbers)}
+    )
 
 
 @dataclass(frozen=True)
 class Settings:
-    """One field a flag. A flag that does not apply to the experiment keeps the value it has here."""
+    """A flag that does not apply to the experiment, or that is left unset, keeps the value it has here."""
 
     scale: str = "smoke"
-    model: str = ""
-    methods: tuple[str, ...] = ()
-    data: Path | None = None
-    seed: int = 0
-    device: str = "cpu"
-    dtype: str = "float32"
-    protocol: int = PROTOCOL
-    lengths: tuple[int, ...] | None = None
-    rows: int | None = None
-    tasks: tuple[str, ...] | None = None
-    seeds: int | None = None
+    model: str = flag("", str, "a model's name on the Hub, or its folder")
+    methods: tuple[str, ...] = flag((), _words, "such as mse-3, mse-8/mse-4, or your own module:name")
+    data: Path | None = flag(None, _path, "a file or folder of your own, in place of the book's data")
+    seed: int = flag(0, partial(_number, least=0, most=2**31 - 1), "fixes rotations, splits and samples")
+    seeds: int | None = flag(None, partial(_number, most=1000), "average over so many, from --seed on")
+    device: str = flag("cpu", _device, "cpu or cuda; most experiments default to a GPU where there is one")
+    dtype: str = flag("float32", _dtype, "the model's precision; by default the device's best")
+    documents: int | None = flag(None, partial(_number, most=100_000), "how many documents are scored")
+    lengths: tuple[int, ...] | None = flag(None, _numbers, "tokens in the documents, prompts or contexts")
+    rows: int | None = flag(None, partial(_number, most=10_000), "the prompts for each task or cell")
+    tasks: tuple[str, ...] | None = flag(None, _words, "some of the experiment's tasks")
 
     @property
     def sizes(self) -> str:
@@ -46,96 +93,47 @@ class Settings:
         return getattr(torch, self.dtype)
 
 
-def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, Any]) -> Settings:
-    """Lay the flags that were given (not None) over the defaults, whose keys are the flags that apply."""
+FLAGS = {each.name: each.metadata for each in fields(Settings) if each.metadata}
+
+
+def read_flag(name: str, given: Any) -> Any:
+    """A flag's value, checked."""
+    try:
+        return FLAGS[name]["read"](given)
+    except ValueError as error:
+        raise ValueError(f"--{name} {error}") from None
+
+
+def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that apply and are set: those that were given (not None), laid over the defaults."""
     given = {flag: value for flag, value in flags.items() if value is not None}
     if extra := sorted(given.keys() - defaults.keys()):
         takes = ", ".join(f"--{flag}" for flag in ("scale", *defaults))
         raise ValueError(f"--{extra[0]} does not apply to {name} at the {scale} scale, which takes {takes}")
     values = defaults | given
-    if "methods" in values:
-        values["methods"] = _words("method", values["methods"])
-    if values.get("tasks") is not None:
-        values["tasks"] = _words("task", values["tasks"])
-    if values.get("lengths") is not None:
-        values["lengths"] = tuple(sorted({_count("lengths", n) for n in _words("length", values["lengths"])}))
-    for flag in ("rows", "seeds"):
-        if values.get(flag) is not None:
-            values[flag] = _count(flag, values[flag])
-    if values.get("data") is not None:
-        values["data"] = Path(values["data"]).expanduser()
-        if not values["data"].exists():
-            raise FileNotFoundError(f"--data: there is no file or folder {values['data']}")
+    device = read_flag("device", values.get("device", "cpu") or pick_device())
     if "device" in values:
-        values["device"] = checked_device(values["device"] or pick_device())
-    if "dtype" in values:
-        dtype, device = values["dtype"], values.get("device", "cpu")
-        if dtype == "16-bit":  # A GPU's best type has 16 bits already, and on a T4 it is not bfloat16.
-            dtype = None if device.startswith("cuda") else "bfloat16"
-        dtype = dtype or pick_dtype(device)
-        values["dtype"] = str(dtype).removeprefix("torch.")
-    settings = Settings(scale=scale, **values)
-    if settings.dtype not in DTYPES:
-        raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, not {settings.dtype!r}")
-    if not isinstance(settings.seed, int) or not 0 <= settings.seed < 2**31:
-        raise ValueError(f"--seed must be a whole number from 0 to 2**31 - 1, not {settings.seed!r}")
-    if (settings.seeds or 1) > MOST_SEEDS:
-        raise ValueError(f"--seeds must be at most {MOST_SEEDS:,}, not {settings.seeds:,}")
-    if settings.protocol not in range(1, PROTOCOL + 1):
-        raise ValueError(f"--protocol must be from 1 to {PROTOCOL}, not {settings.protocol!r}")
-    if settings.protocol == 1 and scale == "gpu":
-        raise ValueError("protocol 1 has no gpu scale: leave out --protocol, and start a new --out")
-    if settings.protocol == 1 and (sized := [flag for flag in SIZE_FLAGS if flag in given]):
-        raise ValueError(f"protocol 1 has fixed sizes, so it takes no --{sized[0]}: start a new --out")
-    return settings
+        values["device"] = device
+    if values.get("dtype", "") in (None, "16-bit"):  # On a T4 the 16-bit type to take is not bfloat16.
+        values["dtype"] = "bfloat16" if values["dtype"] and device == "cpu" else pick_dtype(device)
+    listed = {flag: x for flag, x in values.items() if x is not None or flag == "data"}
+    return {"scale": scale} | {flag: x if x is None else read_flag(flag, x) for flag, x in listed.items()}
 
 
-def _words(noun: str, given: Any) -> tuple[str, ...]:
-    """The distinct items of a list, or of a text with commas or spaces between them."""
-    text = " ".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
-    if not (words := text.replace(",", " ").split()):
-        raise ValueError(f"--{noun}s names no {noun}")
-    return tuple(dict.fromkeys(words))
-
-
-def _count(flag: str, given: Any) -> int:
-    if not str(given).isdecimal() or int(given) < 1:
-        raise ValueError(f"--{flag} takes whole numbers from 1, not {given!r}")
-    return int(given)
-
-
-def checked_device(name: str | torch.device) -> str:
-    """The device's name as torch spells it, provided that this machine has it."""
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise ValueError(f"--device must be a torch device such as cpu or cuda, not {name!r}") from None
-    if device.type != "cpu":
-        here = torch.accelerator.current_accelerator(check_available=True)
-        if (
-            here is None
-            or here.type != device.type
-            or (device.index or 0) >= torch.accelerator.device_count()
-        ):
-            raise ValueError(f"--device {name}: torch finds no such device on this machine")
-    return str(device)
-
-
-def published(settings: Settings, applicable: dict[str, Any]) -> dict[str, Any]:
-    """The settings that apply, as a result file holds them: without this machine's paths."""
-    values = {k: v for k, v in asdict(settings).items() if k == "scale" or k in applicable}
-    if settings.data:
-        values["data"] = "DATA"
-    if settings.model and Path(settings.model).is_dir():
-        values["model"] = Path(settings.model).resolve().name
+def published(values: dict[str, Any]) -> dict[str, Any]:
+    """Resolved flags as a result file holds them: without this machine's paths."""
     listed = {flag: list(value) if isinstance(value, tuple) else value for flag, value in values.items()}
-    return {flag: value for flag, value in listed.items() if value is not None or flag not in SIZE_FLAGS}
+    if listed.get("data"):
+        listed["data"] = "DATA"
+    if "model" in listed and Path(listed["model"]).is_dir():
+        listed["model"] = Path(listed["model"]).resolve().name
+    return listed
 
 
 def command(name: str, values: dict[str, Any]) -> str:
     """The command line that repeats a run, from its published settings."""
     words = ["python", "-m", "tq.experiments", name]
     for flag, value in values.items():
-        if value is not None:
+        if value is not None and flag in ("scale", *FLAGS):
             words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list) else str(value)]
     return shlex.join([*words, "--out", "OUT"])

@@ -7,11 +7,10 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from tq.experiments.harness.result import FORMAT, read_result
-from tq.experiments.harness.settings import SIZE_FLAGS
+from tq.experiments.harness.settings import FLAGS
 
-# A folder that was started before one of these flags applied to its experiment ran with this value.
-IMPLIED: dict[str, Any] = {"protocol": 1, "device": "cpu"}
+FORMAT = 2  # That of results and run folders. Format 1 named an example by a string.
+Record = dict[str, Any]  # An example, its value, and where that came from.
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -27,69 +26,86 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def held_protocol(folder: Path) -> int | None:
-    """The protocol of the examples in a folder, if it holds any."""
-    if not (folder / "run.json").is_file() or not any((folder / "examples").glob("*.json")):
-        return None
-    return (IMPLIED | read_result(folder / "run.json"))["protocol"]
+def read_json(path: str | Path) -> dict[str, Any]:
+    """A result or a `run.json` as it was stored, provided that this version of tq knows its format."""
+    try:
+        content = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not a result file: {error}") from None
+    if not isinstance(content, dict) or "format" not in content:
+        raise ValueError(f"{path} is not a result file: it states no format version")
+    if content["format"] not in range(1, FORMAT + 1):
+        raise ValueError(
+            f"{path} has format {content['format']!r}, and this tq reads up to {FORMAT}: update tq"
+        )
+    return content
+
+
+def as_json(value: Any, what: object) -> Any:
+    """`value` as it would come back from a file, so that a resumed run sees what an unbroken one does."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
+    except ValueError:
+        raise ValueError(f"{what} holds NaN or infinity. In float16, try another --dtype") from None
 
 
 class Store:
     """Finished examples on disk. Any number of processes may share the folder."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any], sources: dict[str, str] | None = None) -> None:
-        """Claim the folder for the run that `identity` describes, or refuse it if it holds another.
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.held = folder, read_json(folder / "run.json")
+        self._claim = json.dumps({k: v for k, v in self.held.items() if k != "format"}, sort_keys=True)
 
-        `sources` are checksums that must match only if the folder lists them.
-        """
-        self._examples = folder / "examples"
+    @classmethod
+    def claim(cls, folder: Path, identity: dict[str, Any]) -> "Store":
+        """The folder as it is if it holds any example, and otherwise as a new one for this run."""
         claim, result = folder / "run.json", folder / f"{identity['experiment']}.json"
         if folder.is_file():
             raise ValueError(f"--out must be a folder, but {folder} is a file")
         if result.exists() and not claim.exists():
             raise ValueError(f"{result} exists and would be overwritten: choose another --out")
         # A run that finished nothing, say for a misspelt model, has no hold on the folder.
-        if not claim.exists() or not (result.exists() or any(self._examples.glob("*.json"))):
-            folder.mkdir(parents=True, exist_ok=True)
+        if not claim.exists() or not (result.exists() or any(folder.glob("examples/*.json"))):
+            (folder / "examples").mkdir(parents=True, exist_ok=True)
             write_atomically(claim, json.dumps({"format": FORMAT, **identity}, indent=1).encode())
-        # The examples are named after the folder's own claim, which an older tq may have worded otherwise.
-        held = {key: value for key, value in read_result(claim).items() if key != "format"}
-        self._claim = json.dumps(held, sort_keys=True)
-        # Data are known by their checksum, so a run that began with --data may go on without it.
-        self._identity = {key: value for key, value in identity.items() if key != "data"}
-        self._identity |= {key: value for key, value in (sources or {}).items() if key in held}
-        self._check()
-        self._examples.mkdir(exist_ok=True)
+        return cls(folder)
 
-    def _check(self) -> None:
-        folder = self._examples.parent
-        held = read_result(folder / "run.json")
-        # A size flag that was not given is not listed, so it may be only the folder that has it.
-        for key in (*self._identity, *(flag for flag in SIZE_FLAGS if flag in held)):
-            if (there := held.get(key, IMPLIED.get(key))) != (here := self._identity.get(key)):
+    def check(self, identity: dict[str, Any], may_change: tuple[str, ...]) -> None:
+        """Refuse the folder if it holds another run than `identity` describes."""
+        held = {"device": identity.get("device") and "cpu"} | self.held  # Format 1 may leave the CPU unsaid.
+        for key in dict.fromkeys((*identity, *FLAGS)):
+            # Data are known by their checksum, so a run that began with --data may go on without it.
+            if key not in ("data", *may_change) and held.get(key) != identity.get(key):
                 raise ValueError(
-                    f"{folder} holds a run with other settings or data ({key}: {there} there, "
-                    f"{here} here). Repeat that run's command, or choose another --out"
+                    f"{self.folder} holds a run with other settings or data ({key}: {held.get(key)} there, "
+                    f"{identity.get(key)} here). Repeat that run's command, or choose another --out"
                 )
 
-    def _path(self, example: str) -> Path:
-        # An id may hold any character. With the claim in the name, two different runs that both
-        # claimed the folder while it was empty still cannot read each other's examples.
-        name = hashlib.sha256(f"{self._claim}{example}".encode()).hexdigest()[:24]
-        return self._examples / f"{name}.json"
+    def _path(self, example: str | dict[str, Any]) -> Path:
+        # With the claim in the name, two different runs that both claimed the folder while it was empty
+        # cannot read each other's examples.
+        text = self._claim + (example if isinstance(example, str) else json.dumps(example))
+        return self.folder / "examples" / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.json"
 
-    def save(self, example: str, record: dict[str, Any]) -> None:
+    def save(self, record: Record) -> None:
         """Keep one example's record."""
-        self._check()
-        write_atomically(self._path(example), json.dumps({"example": example, **record}).encode())
+        if read_json(self.folder / "run.json") != self.held:
+            raise ValueError(f"a run with other settings has taken {self.folder}: choose another --out")
+        (self.folder / "examples").mkdir(exist_ok=True)
+        write_atomically(self._path(record["example"]), json.dumps(record).encode())
 
-    def load(self, examples: list[str]) -> dict[str, dict[str, Any]]:
-        """The records of those examples that are finished."""
-        records = {}
-        for example in examples:
-            if (path := self._path(example)).exists():
-                try:
-                    records[example] = json.loads(path.read_bytes())
-                except ValueError:
-                    raise ValueError(f"{path} is damaged: delete it, and it will be computed again") from None
+    def records(self) -> list[Record]:
+        """The records of all the finished examples."""
+        records = []
+        for path in sorted(self.folder.glob("examples/*.json")):
+            try:
+                record = json.loads(path.read_bytes())
+                records += [record] if path == self._path(record["example"]) else []
+            except (ValueError, LookupError, TypeError):
+                raise ValueError(f"{path} is damaged: delete it, and it will be computed again") from None
         return records
+
+    def note_progress(self, finished: int, examples: int) -> None:
+        """Say how far the run is, for whoever watches the folder."""
+        progress = {"format": FORMAT, "finished": finished, "examples": examples}
+        write_atomically(self.folder / "progress.json", json.dumps(progress).encode())

@@ -1,6 +1,7 @@
-"""A table of plain text, written as Markdown or LaTeX. Whatever a cell holds stays text in both."""
+"""A table, written for a terminal, as Markdown or as LaTeX. A cell stays text in each."""
 
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,13 @@ class Table:
             if len(row) != len(self.header):
                 raise ValueError(f"the row {row} has {len(row)} cells, but the header has {len(self.header)}")
 
+    def text(self) -> str:
+        """Aligned columns, with the caption under them."""
+        rows = self._cells(_plain)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, "", *textwrap.wrap(_plain(self.caption), 100)])
+
     def markdown(self) -> str:
         """A pipe table, with the caption under it."""
         header, *rows = self._cells(_markdown)
@@ -47,6 +55,10 @@ class Table:
         return self.markdown()
 
 
+def _plain(cell: object) -> str:
+    return "".join(filter(str.isprintable, " ".join(str(cell).split())))
+
+
 def _markdown(cell: object) -> str:
     # Character references, not backslashes: MathJax takes \[ for the start of a formula.
     # An underscore between two letters is no markup, and names such as gov_report stay readable.
@@ -55,4 +67,4 @@ def _markdown(cell: object) -> str:
 
 
 def _latex(cell: object) -> str:
-    return " ".join(str(cell).split()).translate(_LATEX)
+    return _plain(cell).translate(_LATEX)

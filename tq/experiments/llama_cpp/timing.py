@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from tq.experiments.harness.clock import speed_up, spread, take_turns
 from tq.experiments.harness.settings import Settings
 from tq.experiments.llama_cpp.files import State
 from tq.experiments.llama_cpp.programs import CACHES, PLAIN, Options, Programs
-from tq.experiments.speed.clock import speed_up, spread, take_turns
 from tq.experiments.speed.model import WARM_UP, ModelBench
 from tq.experiments.speed.plan import CPU, Plan
 

@@ -18,11 +18,11 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import Cache
 
-from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.models import cache_argument, pick_device
 from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.reads import compressed_tokens
 from tq.experiments.methods import EXACT, FULL, check_methods, make_cache
+from tq.experiments.on_model import try_methods
 
 logger = logging.getLogger(__name__)
 # The request's texts (None for a window of a rolling request), its context and its continuation.
@@ -63,7 +63,7 @@ class TurboQuantLM(HFLM):
         super().__init__(pretrained, **{"device": pick_device(), "use_safetensors": True} | options)
         self.method, self.seed, self.rolling_prompt = method, seed, rolling_prompt
         self.counts = Counter(requests=0, read_codes=0)
-        prepare_model(self.model, [method], lambda name: make_cache(self.model, name, seed))
+        try_methods(self.model, [method], lambda name: make_cache(self.model, name, seed))
 
     def _call(self, cache: Cache, ids: Tensor, keep: int) -> Tensor:
         """Send (batch, tokens) -> the first row's logits for the last `keep` tokens."""

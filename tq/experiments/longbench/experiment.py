@@ -17,7 +17,6 @@ from tq.experiments.data import longbench as data
 from tq.experiments.data.longbench_tasks import EVERY_TASK, OWN, TASKS, first_line, paper_answer, score
 from tq.experiments.experiment import optional
 from tq.experiments.harness.cards import Card
-from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.evidence import CONTROL, objection
 from tq.experiments.harness.models import load_model
 from tq.experiments.harness.on_prompts import CHAT_SETTINGS, OnPrompts, Record, measured
@@ -28,6 +27,7 @@ from tq.experiments.harness.statistics import mean_interval, paired_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.longbench import report
 from tq.experiments.methods import FULL, make_cache
+from tq.experiments.on_model import try_methods
 
 
 class Limits(NamedTuple):
@@ -116,7 +116,7 @@ class LongBench(OnPrompts):
     def prepare(self) -> None:
         self.check_memory()
         model = self.loaded[0]
-        prepare_model(model, self.methods[1:], partial(make_cache, model))
+        try_methods(model, self.methods[1:], partial(make_cache, model))
 
     def tokens_of(self, example: str) -> int:
         task, index = example.split("/")

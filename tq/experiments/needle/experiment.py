@@ -17,7 +17,6 @@ from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.haystack import Haystack, word_share
 from tq.experiments.data.sample import sample_text
 from tq.experiments.harness.cards import Card
-from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.evidence import CONTROL, objection
 from tq.experiments.harness.models import load_model
 from tq.experiments.harness.on_prompts import OnPrompts, Record, measured
@@ -28,6 +27,7 @@ from tq.experiments.harness.statistics import mean_interval, paired_interval, si
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, make_cache
 from tq.experiments.needle import report
+from tq.experiments.on_model import try_methods
 
 KEYS = 8
 # If the plain cache scores less than this, the task is testing the model and not the caches.
@@ -101,7 +101,7 @@ class Needle(OnPrompts):
             raise ValueError(f"the model reads {limit} tokens at most: give --lengths below that")
         self.check_memory()
         model = self.loaded[0]
-        prepare_model(model, self.methods[1:], partial(make_cache, model))
+        try_methods(model, self.methods[1:], partial(make_cache, model))
 
     def tokens_of(self, example: str) -> int:
         task, number, *_ = example.split("/")

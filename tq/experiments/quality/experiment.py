@@ -20,7 +20,6 @@ from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.cards import Card
-from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.memory import check_fit, footprint
 from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.reads import compressed_tokens
@@ -29,6 +28,7 @@ from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.statistics import seeded_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import EXACT, FULL, bits_per_value, check_methods, has_seed, make_cache
+from tq.experiments.on_model import try_methods
 from tq.experiments.quality import report
 
 METHODS = (
@@ -136,7 +136,7 @@ class Quality(Experiment):
             # One cache is held at a time, with its logits, the plain cache's, and those of the one before.
             length = self.protocol.length
             check_fit(self.settings, lambda n: sizes.peak(n, [FULL], 3 * n), length, has_lengths=False)
-        prepare_model(self.model, self.methods[1:], self.cache)
+        try_methods(self.model, self.methods[1:], self.cache)
 
     def examples(self) -> list[str]:
         by_method = [self._examples_of(name) for name in self.methods]

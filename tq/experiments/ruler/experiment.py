@@ -16,7 +16,6 @@ from tq.experiments.data import ruler as data
 from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.sample import sample_text
 from tq.experiments.harness.cards import Card
-from tq.experiments.harness.dry_run import prepare_model
 from tq.experiments.harness.evidence import CONTROL, objection
 from tq.experiments.harness.models import load_model
 from tq.experiments.harness.on_prompts import CHAT_SETTINGS, OnPrompts, Record, measured
@@ -26,6 +25,7 @@ from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.harness.statistics import mean_interval, paired_interval, sign_test
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, make_cache
+from tq.experiments.on_model import try_methods
 from tq.experiments.ruler import report
 
 METHODS = ("paper-2.5", "paper-3.5", "kivi-2", "kivi-4")
@@ -107,7 +107,7 @@ class Ruler(OnPrompts):
         self.check_memory()
         model, tokenizer = self.loaded
         data.check_tokenizer(tokenizer)
-        prepare_model(model, self.methods[1:], partial(make_cache, model))
+        try_methods(model, self.methods[1:], partial(make_cache, model))
 
     def tokens_of(self, example: str) -> int:
         return int(example.split("/")[1])

@@ -15,9 +15,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tq.backends import Backend
 from tq.base import Quantizer
+from tq.experiments.harness.clock import now, race
 from tq.experiments.harness.settings import Settings
 from tq.experiments.methods import parse_recipe
-from tq.experiments.speed.clock import now, peak_above, race, settle
+from tq.experiments.speed.memory import peak_above, settle
 from tq.experiments.speed.plan import TRIAL_LENGTH, Plan
 from tq.kv import attention
 from tq.kv.history import History

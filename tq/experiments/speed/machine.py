@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tq.experiments.harness.clock import race, spread
 from tq.experiments.harness.settings import Settings
-from tq.experiments.speed.clock import race, spread
 from tq.experiments.speed.plan import Plan
 from tq.rotation import fwht
 

@@ -24,11 +24,12 @@ from transformers import (
 )
 from transformers.masking_utils import sdpa_mask
 
+from tq.experiments.harness.clock import now, seconds, take_turns
 from tq.experiments.harness.models import cache_argument
 from tq.experiments.harness.settings import Settings
 from tq.experiments.methods import recipe_for
-from tq.experiments.speed.clock import now, peak_above, seconds, settle, take_turns
 from tq.experiments.speed.layer import folded_sdpa
+from tq.experiments.speed.memory import peak_above, settle
 from tq.experiments.speed.plan import TRIAL_LENGTH, Plan, layers_that_fit
 from tq.kv.cache import TurboQuantCache
 from tq.kv.interface import NAME, attention

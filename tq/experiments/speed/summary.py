@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tq.experiments.harness.clock import Samples, speed_up, spread
 from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.settings import Settings
-from tq.experiments.speed.clock import Samples, speed_up, spread
 from tq.experiments.speed.plan import GPU, Plan
 from tq.kv.recipe import BOOK, QUANTIZERS
 

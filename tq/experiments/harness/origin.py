@@ -1,7 +1,6 @@
-"""The result file: its format version, how it is read, and the record of where its numbers came from."""
+"""Where a result's numbers came from: the data, the commit, the packages and the machine."""
 
 import hashlib
-import json
 import os
 import platform
 import subprocess
@@ -12,33 +11,9 @@ from typing import Any
 
 import torch
 
-FORMAT = 1
 _PACKAGES = (
     "torch numpy scipy transformers numba triton faiss-cpu turbovec rouge rapidfuzz lm_eval wonderwords"
 )
-
-
-def read_result(path: str | Path) -> dict[str, Any]:
-    """A result file, provided that its format is one that this version of tq knows."""
-    try:
-        result = json.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not a result file: {error}") from None
-    if not isinstance(result, dict) or "format" not in result:
-        raise ValueError(f"{path} is not a result file: it states no format version")
-    if result["format"] != FORMAT:
-        raise ValueError(
-            f"{path} has format {result['format']!r}, but this tq reads format {FORMAT}: update tq"
-        )
-    return result
-
-
-def as_json(value: Any, what: str) -> Any:
-    """`value` as it would come back from a file, so that a resumed run sees what an unbroken one does."""
-    try:
-        return json.loads(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
-    except ValueError:
-        raise ValueError(f"{what} holds NaN or infinity. In float16, try another --dtype") from None
 
 
 def checksum(files: list[Path]) -> dict[str, Any] | None:
@@ -55,6 +30,11 @@ def checksum(files: list[Path]) -> dict[str, Any] | None:
 def combined(digests: list[str]) -> str:
     """The checksum of files that have these digests."""
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def origin(device: str) -> dict[str, Any]:
+    """What computes on this device, here and now."""
+    return {"commit": commit(), "versions": versions(), "hardware": hardware(device)}
 
 
 def commit() -> str | None:
