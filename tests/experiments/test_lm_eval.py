@@ -19,10 +19,10 @@ from lm_eval.tasks import TaskManager
 from tests.experiments.byte_model import byte_tokenizer
 from tests.tiny import tiny_model
 from tq.experiments.data.sample import sample_text
-from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.lm_eval import model as module
 from tq.experiments.lm_eval.__main__ import main
 from tq.experiments.lm_eval.model import TurboQuantLM
+from tq.experiments.prompts.side_by_side import SideBySide
 
 TASKS, TEXT = Path(__file__).with_name("lm_eval_tasks"), sample_text()[:200].strip()
 NAMES = ["local_choice", "local_rolling", "local_writing"]

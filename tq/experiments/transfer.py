@@ -21,11 +21,11 @@ from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.reads import codes_read, compressed_tokens
 from tq.experiments.harness.scoring import kl_and_loss
 from tq.experiments.harness.settings import Settings
-from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.harness.statistics import seeded_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, bits_per_value, check_methods, make_cache, method_label
 from tq.experiments.on_model import try_methods
+from tq.experiments.prompts.side_by_side import SideBySide
 
 
 class Case(NamedTuple):

@@ -13,8 +13,8 @@ from tq.experiments import paper, runner
 from tq.experiments.experiment import EXPERIMENTS, find
 from tq.experiments.harness import memory, on_prompts
 from tq.experiments.harness.cards import GIB
-from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.harness.store import Store
+from tq.experiments.prompts.side_by_side import SideBySide
 
 CARDS = {"8 GB": 7.6, "T4": 14.7, "L4": 22.0, "A100": 39.4, "A100 80 GB": 79.2}
 # Each model's width, MLP width, layers, query heads, key heads, vocabulary and context.

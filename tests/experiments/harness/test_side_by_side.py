@@ -6,8 +6,8 @@ import torch
 from tests.tiny import tiny_model, tokens
 from tq.experiments.harness.models import cache_argument
 from tq.experiments.harness.reads import codes_read
-from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.methods import bits_per_value, make_cache
+from tq.experiments.prompts.side_by_side import SideBySide
 
 METHODS = ["snapkv", "pyramidkv", "kivi-2", "polarquant", "q4_0", "fp8", "paper-3.5", "book-3"]
 SHARED_KEYS = {

@@ -12,8 +12,8 @@ from tq.experiments.harness.evidence import CONTROL
 from tq.experiments.harness.memory import Footprint, check_fit, footprint
 from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.settings import PROTOCOL, Settings
-from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.methods import EXACT, FULL, check_methods
+from tq.experiments.prompts.side_by_side import SideBySide
 
 Record = dict[str, Any]  # Each field is a fact about the prompt, or a dict with an entry for each method.
 LONGEST_REPLY = 512

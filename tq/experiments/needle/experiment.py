@@ -22,12 +22,12 @@ from tq.experiments.harness.models import load_model
 from tq.experiments.harness.on_prompts import OnPrompts, Record, measured
 from tq.experiments.harness.reads import codes_read
 from tq.experiments.harness.settings import Settings
-from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.harness.statistics import mean_interval, paired_interval, sign_test
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, make_cache
 from tq.experiments.needle import report
 from tq.experiments.on_model import try_methods
+from tq.experiments.prompts.side_by_side import SideBySide
 
 KEYS = 8
 # If the plain cache scores less than this, the task is testing the model and not the caches.

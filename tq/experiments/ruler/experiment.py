@@ -21,11 +21,11 @@ from tq.experiments.harness.models import load_model
 from tq.experiments.harness.on_prompts import CHAT_SETTINGS, OnPrompts, Record, measured
 from tq.experiments.harness.reads import codes_read
 from tq.experiments.harness.settings import Settings
-from tq.experiments.harness.side_by_side import SideBySide
 from tq.experiments.harness.statistics import mean_interval, paired_interval, sign_test
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, make_cache
 from tq.experiments.on_model import try_methods
+from tq.experiments.prompts.side_by_side import SideBySide
 from tq.experiments.ruler import report
 
 METHODS = ("paper-2.5", "paper-3.5", "kivi-2", "kivi-4")

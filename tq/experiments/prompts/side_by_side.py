@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from tq.experiments.harness.models import cache_argument
 from tq.experiments.harness.reads import compressed_tokens
 from tq.experiments.harness.scoring import kl_and_loss
-from tq.experiments.harness.shared_steps import Caches
 from tq.experiments.methods import FULL, bits_per_value, make_cache
+from tq.experiments.prompts.shared_steps import Caches
+from tq.kv.argument import cache_argument
 from tq.kv.models import select_attention
 
 Finished = Callable[[list[int]], bool]

@@ -1,0 +1,1 @@
+"""Tasks that are prompts and a score: `needle`, `longbench` and `ruler`."""
