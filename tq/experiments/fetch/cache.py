@@ -9,7 +9,6 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 
-import pooch
 from filelock import FileLock
 from tqdm import tqdm
 
@@ -20,6 +19,8 @@ from tq.experiments.harness.store import write_atomically
 
 def folder() -> Path:
     """The folder that TQ_CACHE names, or else tq's place in the user's cache."""
+    import pooch
+
     return Path(os.environ.get("TQ_CACHE") or pooch.os_cache("tq")).expanduser().absolute()
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from urllib.parse import quote
 
 import huggingface_hub
-import pooch
 from huggingface_hub.utils import logging
 from tqdm import tqdm
 
@@ -48,6 +47,8 @@ class Web:
 
     def download(self, folder: Path) -> Path:
         """Save the file under `folder`, always from its first byte."""
+        import pooch  # Only a download needs it.
+
         # Pooch fills in the total. Its own bar would stay open after a failure, on the error's line.
         with tqdm(total=1, unit="B", unit_scale=True, leave=False) as bar:
             pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16)(self.url, folder / "file", None)
