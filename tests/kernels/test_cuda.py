@@ -1,15 +1,12 @@
 """The Triton kernels: run by Triton's interpreter, run on a GPU if there is one, and compiled for three."""
 
-import multiprocessing
 import re
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -22,7 +19,6 @@ from tests.kernels.contract import (
     case_id,
     check_attend,
     check_encode,
-    check_output,
     core_encode,
     decode_then_attend,
     make_case,
@@ -33,7 +29,6 @@ from tests.profile.fitted import fitted
 from tests.tiny import tiny_model, tokens
 from tq.backends import Backend
 from tq.base import Quantizer
-from tq.kernels import cpu, dispatch
 from tq.kv.layer import PackedLayer
 from tq.kv.recipe import as_recipe
 from tq.kv.scoring import Scoring
@@ -43,52 +38,14 @@ from tq.trellis import TAPS
 
 triton = pytest.importorskip("triton")
 
+from tests.kernels.without_gpu import compiling_for, triton_on_the_cpu  # noqa: E402
 from tq.kernels import cuda  # noqa: E402
-from tq.kernels.cuda import attention, check, counts, encoding, launch, prepare  # noqa: E402
+from tq.kernels.cuda import attention, counts, launch, prepare  # noqa: E402
 from tq.kernels.cuda.launch import GpuProperties  # noqa: E402
 
 CPU = torch.device("cpu")
 HALF, BRAIN = torch.float16, torch.bfloat16
 T4_SHARED_BYTES = 65_536
-
-
-def start_interpreter():
-    """Two savings of time that change no result."""
-    from triton.runtime import interpreter
-
-    warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, on the NaNs that a test feeds in
-    # A launch has already prepared `triton.language`, and every call within it would do so again.
-    call, prepared = interpreter.InterpretedFunction.__call__, set()
-
-    def quick_call(self, *args, **kwargs):
-        if self.fn.__module__.startswith("tq.") or self.fn.__module__ in prepared:
-            return self.rewrite()(*args, **kwargs)
-        prepared.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = quick_call
-    # The overflow checks are computed in any case, but asserted only in debug mode.
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=False)
-
-
-@pytest.fixture(scope="module")
-def interpreter():
-    """Another process, since Triton chooses once, on import, whether it interprets."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as environment:
-            environment.setenv("TRITON_INTERPRET", "1")
-            pool.submit(start_interpreter).result()
-        yield pool
-
-
-@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.cuda)])
-def run(request):
-    """Calls `function(device, ...)` where the kernels can run."""
-    if request.param == "cuda":
-        return lambda function, **kwargs: function("cuda", **kwargs)
-    pool = request.getfixturevalue("interpreter")
-    return lambda function, **kwargs: pool.submit(function, "cpu", **kwargs).result()
 
 
 def trellis(states, dim, seed):
@@ -168,7 +125,7 @@ def runs_a_fitted_recipe(device, fast):
     model, profile = fitted(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, head_dim=16)
     model, ids, logits = deepcopy(model).to(device), tokens(12).to(device), []
     recipe = replace(profile.recipe(4, fast), window=2)
-    with triton_on_the_cpu() if device == "cpu" else nullcontext(), patch.object(cuda, "check_supported"):
+    with triton_on_the_cpu() if device == "cpu" else nullcontext():
         for backend in ("triton", "torch"):
             cache = tq.TurboQuantCache(model, recipe, backend)
             logits.append(feed(model, cache, ids, [11, 1])[:, -1])
@@ -282,13 +239,6 @@ def test_offsets_and_angles_do_not_overflow(run):
     run(reaches_far)
 
 
-@contextmanager
-def triton_on_the_cpu():
-    """Make `dispatch` choose the Triton kernels for CPU tensors too."""
-    with patch.dict(dispatch.COMPILERS, cpu="triton"), patch.object(dispatch, "_import", lambda name: cuda):
-        yield
-
-
 def generates(device):
     model, ids = tiny_model("gemma3_text").to(device), tokens(12, batch=2).to(device)
     ids[0, :3] = 0
@@ -318,7 +268,7 @@ def decodes_in_two_launches(device, recipe, dtype):
     mask = (torch.arange(13) >= torch.tensor([[0], [4]])).view(2, 1, 1, 13).to(device)
     results = {}
     for backend in ("triton", "torch"):
-        with triton_on_the_cpu(), patch.object(cuda, "check_supported"):
+        with triton_on_the_cpu():
             cache, outputs = tq.TurboQuantCache(model, recipe, backend), []
             with patch.object(cuda, "encode", core_encode):
                 cache.update(keys[:, :, :10], values[:, :, :10], 0)[0].attend(query[:, :, :10], Scoring(0.2))
@@ -365,70 +315,8 @@ def test_a_decode_step_is_two_launches(run, recipe, dtype):
     run(decodes_in_two_launches, recipe=recipe, dtype=dtype)
 
 
-def quantizers(seed=0):
-    return [tq.TurboQuantMSE(16, 3, seed + i) for i in range(2)]
-
-
-def passes_its_check_once(device):
-    with (
-        triton_on_the_cpu(),
-        patch.dict(check._failures, clear=True),
-        patch.object(attention, "attend", wraps=attention.attend) as spy,
-    ):
-        device = torch.empty(0, device=device).device  # As a layer names it: "cuda:0" for "cuda".
-        dispatch.layer_kernels(*quantizers(), HALF, device)
-        calls = spy.call_count
-        dispatch.layer_kernels(*quantizers(seed=7), HALF, device)
-        assert spy.call_count == calls > 0
-
-
-def test_first_use_is_checked_once_for_all_layers(run):
-    run(passes_its_check_once)
-
-
-def no_compiler(*args):
-    raise RuntimeError("ptxas died")
-
-
-# The CPU kernels stand in for Triton kernels that are right.
-FAULTS = {
-    "attention differs .* by 0.1": (core_encode, lambda *args: 1.1 * cpu.attend(*args)),
-    "attention differs .* by nan": (core_encode, lambda *args: torch.nan * cpu.attend(*args)),
-    "36 of 36 codes differ": (lambda x, *args: core_encode(-x, *args), cpu.attend),
-    "ptxas died": (no_compiler, cpu.attend),
-    "a decode step stores other codes": (core_encode, cpu.attend),
-}
-
-
-@pytest.mark.parametrize("reason", FAULTS)
-def test_a_faulty_kernel_warns_once_and_gives_way_to_torch(reason, monkeypatch):
-    monkeypatch.setattr(check, "_failures", {})
-    monkeypatch.setattr(encoding, "encode", FAULTS[reason][0])
-    monkeypatch.setattr(attention, "attend", FAULTS[reason][1])
-    monkeypatch.setattr(check, "prepare", Mock())
-    with triton_on_the_cpu(), pytest.warns(RuntimeWarning, match=reason) as caught:
-        backend = Backend("auto", CPU)
-        assert backend.find("layer_kernels", *quantizers(), HALF, CPU) is None
-        assert backend.find("layer_kernels", *quantizers(seed=7), HALF, CPU) is None
-        with pytest.raises(ValueError, match=reason):
-            Backend("triton", CPU).find("layer_kernels", *quantizers(), HALF, CPU)
-    assert len(caught) == 1
-
-
-def test_running_out_of_memory_in_the_first_check_is_not_held_against_the_kernels(monkeypatch):
-    monkeypatch.setattr(check, "_failures", {})
-    monkeypatch.setattr(encoding, "encode", Mock(wraps=core_encode, side_effect=torch.OutOfMemoryError))
-    monkeypatch.setattr(attention, "attend", cpu.attend)
-    monkeypatch.setattr(check, "_compare_step", Mock())
-    layouts = [quantizer.layout for quantizer in quantizers()]
-    with pytest.raises(torch.OutOfMemoryError):
-        cuda.check_supported(*layouts, HALF, CPU)
-    encoding.encode.side_effect = None
-    cuda.check_supported(*layouts, HALF, CPU)
-
-
 def test_what_the_kernels_do_not_take_is_named():
-    plain = quantizers()[0].layout
+    plain = tq.TurboQuantMSE(16, 3).layout
     for reason, keys, values, dtype in (
         ("not torch.float64", plain, plain, torch.float64),
         ("not 257", plain, tq.TurboQuantMSE(257, 1).layout, HALF),
@@ -450,12 +338,6 @@ def test_rows_outside_the_buffer_are_refused():
         cuda.attend(query, context._replace(recent=context.recent._replace(start=0)), None, 1.0)
 
 
-def pretend_card(monkeypatch, capability):
-    """Make Triton compile for a card that is not here. Nothing can be launched on it."""
-    monkeypatch.setattr(triton.runtime.driver, "_active", counts.absent_card(capability))
-    monkeypatch.setattr(attention, "gpu_properties", lambda device: GpuProperties(100, capability >= 80))
-
-
 def shifted(x):
     """The same tensor, at an address that is not a multiple of 16."""
     return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
@@ -467,7 +349,7 @@ def compiled():
 
     def compile_for(capability, place=lambda x: x, **case):
         query, context, mask, keys, *_ = make_case(**{"heads": (8, 2), "tokens": 5, **case})
-        with counts.compiling_for(capability) as kernels:
+        with compiling_for(capability) as kernels:
             cuda.encode(place(keys[:, :, 1:]), context.keys, 1, 1)
             cuda.attend(place(query), context, None if mask is None else place(mask), 0.1)
         assert len(kernels) == 3
@@ -553,71 +435,6 @@ def test_no_length_batch_or_option_compiles_a_kernel_again(compiled):
         assert [name for name in first if again[name] is not first[name]] == [], case
     larger_group = compiled(80, **common, heads=(16, 2))  # This shows that a second compilation is seen.
     assert [name for name in first if larger_group[name] is not first[name]] == ["attention_kernel"]
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    """A mock in place of the first pass of Triton's compiler, which only the attention kernel reaches."""
-    from triton.backends.nvidia.compiler import CUDABackend
-
-    pretend_card(monkeypatch, 86)  # No other test has compiled for this card.
-    monkeypatch.setattr(launch, "_failures", {})
-    monkeypatch.setattr(CUDABackend, "make_ttir", Mock())
-    monkeypatch.setattr(prepare.prepare_kernel, "run", Mock())
-    return CUDABackend.make_ttir
-
-
-def decoding_layer(backend, case):
-    """A layer that holds the case's tokens, and whose Triton kernels have passed their first check."""
-    with (
-        triton_on_the_cpu(),
-        patch.object(cuda, "check_supported"),
-        patch.object(cuda, "encode", core_encode),
-    ):
-        layer = PackedLayer(as_recipe("mse-3"), Backend(backend, CPU))
-        append(layer, case.keys, case.values)
-    assert layer.path == "triton"
-    return layer
-
-
-@pytest.mark.parametrize(
-    "error",
-    [RuntimeError("PassManager::run failed"), triton.runtime.errors.PTXASError("ptxas died")],
-    ids=repr,
-)
-def test_a_failure_to_compile_at_a_later_launch_falls_back_and_is_not_tried_again(compiler, error):
-    compiler.side_effect, case = error, make_case(tokens=5)
-    layer = decoding_layer("auto", case)
-    with pytest.warns(
-        RuntimeWarning, match=f"attention_kernel failed to compile .*{error.args[0]}"
-    ) as caught:
-        for _ in range(3):
-            check_output(layer.attend(case.query, layer.history, Scoring(0.17)), case)
-    assert (len(caught), compiler.call_count, layer.path) == (1, 1, "torch")
-    with pytest.raises(ValueError, match="triton backend cannot serve this cache: their attention_kernel"):
-        decoding_layer("triton", case).attend(case.query, layer.history, Scoring(0.17))
-    assert compiler.call_count == 1
-    layer.attend(case.query.repeat(1, 2, 1, 1), layer.history, Scoring(0.17))
-    assert compiler.call_count == 2  # A larger group is another variant, which has not failed yet.
-
-
-@pytest.mark.parametrize(
-    ("error", "while_compiling"),
-    [
-        (MemoryError(), True),
-        (torch.OutOfMemoryError(), True),
-        (RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered"), True),
-        (RuntimeError("the launch failed"), False),
-    ],
-    ids=repr,
-)
-def test_other_errors_are_neither_swallowed_nor_remembered(compiler, error, while_compiling):
-    failing, case = compiler if while_compiling else prepare.prepare_kernel.run, make_case(tokens=5)
-    failing.side_effect, layer = error, decoding_layer("auto", case)
-    for attempt in (1, 2):
-        with pytest.raises(type(error)) as raised:
-            layer.attend(case.query, layer.history, Scoring(0.17))
-        assert raised.value is error and failing.call_count == attempt
 
 
 @pytest.mark.cuda

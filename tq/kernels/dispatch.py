@@ -170,6 +170,7 @@ def encoder(quantizer: Quantizer, device: torch.device) -> Callable[[Tensor], Te
         kernels.encode_kernel(x[None, None], Codes(layout, indices, scales), 0, 0)
         return layout.join(indices[0, 0], scales[0, 0])
 
+    encode(layout.stages[0].matrix.new_zeros(1, layout.dim))  # A kernel may decline at its first launch.
     return encode
 
 

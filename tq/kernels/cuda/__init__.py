@@ -1,9 +1,9 @@
 """The Triton kernels: encoding and attention on packed codes, for NVIDIA GPUs.
 
 Start with `attention`. A decode step is two launches: `prepare` rotates the queries and stores the new token,
-and then one kernel runs `scan` and `combine`. `encoding` makes a prompt's codes, and `check` compares all
-with the core before their first use. `scan_registers` is the scan for a T4, and `counts` counts either
-scan's instructions.
+and then one kernel runs `scan` and `combine`. `encoding` makes a prompt's codes, and `check` compares each
+variant with the core before its first `launch`. `scan_registers` is the scan for a T4, and `counts` counts
+either scan's instructions.
 """
 
 from tq.kernels.cuda.attention import attend

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tq.kernels.arguments import Context
+from tq.kernels.cuda.check import check_attend
 from tq.kernels.cuda.combine import MAX_SPLITS, combine, exact_tokens
 from tq.kernels.cuda.launch import gpu_properties, kernel, launch
 from tq.kernels.cuda.plan import Shape, padded, plan
@@ -125,9 +126,14 @@ def choose_tiling(
 
 
 def attend(
-    query: Tensor, context: Context, mask: Tensor | None, scaling: float, prepared: Prepared | None = None
+    query: Tensor,
+    context: Context,
+    mask: Tensor | None,
+    scaling: float,
+    prepared: Prepared | None = None,
+    max_splits: int = MAX_SPLITS.value,
 ) -> Tensor | None:
-    """A faster `tq.kv.attention.attend`, or None for many queries, or for keys that must be rebuilt."""
+    """A faster `tq.kv.attention.attend`, or None for many queries."""
     keys, values, recent = context.keys, context.values, context.recent
     if query.shape[2] > MAX_QUERIES:
         return None
@@ -140,42 +146,45 @@ def attend(
     (batch, query_heads, queries, _), heads = query.shape, len(query) * visibility.heads
     blocks = -(-visibility.group * queries // rows)
     tiles = max(1, -(-(context.length - context.first) // tile))
-    wanted = min(MAX_SPLITS.value, -(-PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // (heads * blocks)))
+    wanted = min(max_splits, -(-PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // (heads * blocks)))
     tiles_per_split = -(-tiles // wanted)
     splits = -(-tiles // tiles_per_split)
 
     output = query.new_empty(batch, queries, query_heads, shapes[1].dim)
     partials = tuple(rotated.new_empty(len(rotated), splits, width) for width in (1, 1, shapes[1].width))
-    with torch.cuda.device_of(query):
-        launch(
-            attention_kernel,
-            (heads, splits, blocks),
-            query,
-            output,
-            rotated,
-            finished,
-            partials,
-            tensors_of(keys, half),
-            tensors_of(values, half),
-            exact_tokens(context, query),
-            *visibility,
-            *query.stride(),
-            *options_of(values),
-            context.origin,
-            keys.indices.shape[2],
-            recent.keys.shape[2] if recent else 0,
-            tiles_per_split * tile,
-            float(scaling),
-            KEYS=shapes[0],
-            VALUES=shapes[1],
-            CENTRED=centred,
-            TENSOR_CORES=half and gpu.tensor_cores,
-            IN_REGISTERS=in_registers,
-            ROWS=rows,
-            TILE=tile,
-            CHUNK=1024 * warps // max(MAX_SPLITS.value, *(shape.padded_dim for shape in shapes)),
-            num_warps=warps,
-            num_stages=1,
-            maxnreg=255,  # Left to choose, ptxas sometimes takes 64 registers and spills the rest.
-        )
+    exact = exact_tokens(context, query)
+    dtypes = exact[0].dtype, exact[2].dtype
+    launch(
+        attention_kernel,
+        (heads, splits, blocks),
+        (query.dtype, *dtypes),
+        lambda: check_attend(attend, query, context, dtypes),
+        query,
+        output,
+        rotated,
+        finished,
+        partials,
+        tensors_of(keys, half),
+        tensors_of(values, half),
+        exact,
+        *visibility,
+        *query.stride(),
+        *options_of(values),
+        context.origin,
+        keys.indices.shape[2],
+        recent.keys.shape[2] if recent else 0,
+        tiles_per_split * tile,
+        float(scaling),
+        KEYS=shapes[0],
+        VALUES=shapes[1],
+        CENTRED=centred,
+        TENSOR_CORES=half and gpu.tensor_cores,
+        IN_REGISTERS=in_registers,
+        ROWS=rows,
+        TILE=tile,
+        CHUNK=1024 * warps // max(MAX_SPLITS.value, *(shape.padded_dim for shape in shapes)),
+        num_warps=warps,
+        num_stages=1,
+        maxnreg=255,  # Left to choose, ptxas sometimes takes 64 registers and spills the rest.
+    )
     return output

@@ -21,7 +21,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tq.kernels.arguments import Codes, Context
-from tq.kernels.cuda import attention
+from tq.kernels.cuda import attention, launch
 from tq.kernels.cuda.launch import GpuProperties
 from tq.kernels.cuda.prepare import Prepared
 from tq.kernels.dispatch import inner_quantizer
@@ -58,6 +58,7 @@ def compiling_for(capability: int) -> Iterator[dict[str, Any]]:
         patch.object(triton.runtime.driver, "_active", absent_card(capability)),
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(attention, "gpu_properties", lambda device: GpuProperties(100, capability >= 80)),
+        patch.object(launch, "_check_once"),
     ):
         yield kernels
 

@@ -1,11 +1,11 @@
 """A faster `tq.kv.store.Store._encode`: centre and reorder, then rotate, round and pack each stage."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tq.kernels.arguments import Codes
+from tq.kernels.cuda.check import check_encode
 from tq.kernels.cuda.floats import TINY, dot, max_abs, narrow, widen
 from tq.kernels.cuda.launch import kernel, launch
 from tq.kernels.cuda.plan import Shape, plan
@@ -163,22 +163,23 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
     count, capacity, rows = batch * heads * tokens, codes.indices.shape[2], rows_of(shape)
     if not 0 <= row <= capacity - tokens:
         raise ValueError(f"{tokens} tokens from row {row} on do not fit in {capacity} rows")
-    with torch.cuda.device_of(x):
-        launch(
-            encode_kernel,
-            (-(-count // rows),),
-            x,
-            tensors_of(codes),
-            *x.stride(),
-            count,
-            heads,
-            tokens,
-            *options_of(codes),
-            capacity,
-            row,
-            position,
-            SHAPE=shape,
-            ROWS=rows,
-            num_warps=8,
-            num_stages=1,
-        )
+    launch(
+        encode_kernel,
+        (-(-count // rows),),
+        (x.dtype,),
+        lambda: check_encode(encode, x, codes),
+        x,
+        tensors_of(codes),
+        *x.stride(),
+        count,
+        heads,
+        tokens,
+        *options_of(codes),
+        capacity,
+        row,
+        position,
+        SHAPE=shape,
+        ROWS=rows,
+        num_warps=8,
+        num_stages=1,
+    )

@@ -1,15 +1,19 @@
-"""Launching a Triton kernel: compile it once for all lengths and options, or decline if that fails."""
+"""Launching a Triton kernel: compile and check it once for all lengths and options, or else decline."""
 
-from collections.abc import Callable
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from tq.kernels.cuda.check import WithoutTF32
 
 
 def kernel(*views: str) -> Callable[[Callable[..., None]], Any]:
@@ -25,44 +29,73 @@ def kernel(*views: str) -> Callable[[Callable[..., None]], Any]:
     return decorate
 
 
-_failures: dict[tuple[Any, ...], str] = {}  # For each variant of a kernel that failed to compile, the reason.
+# Triton compiles a variant of a kernel for each set of dtypes and constants, when it is first launched.
+_passed: set[tuple[Any, ...]] = set()
+_failures: dict[tuple[Any, ...], str] = {}  # Triton forgets a failure, and would compile at every step.
+_checking: set[tuple[Any, ...]] = set()
+_lock = threading.RLock()  # No other thread may launch a variant while it is being checked.
+_quiet_seconds = 5.0  # How much longer the checks' launches may take before the user is told why.
 
 
-def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """`function[grid](*arguments, **constants)`, but raise NotImplementedError if it does not compile.
+def launch(
+    function: Any,
+    grid: tuple[int, ...],
+    dtypes: tuple[torch.dtype, ...],
+    check: Callable[[], None],
+    *arguments: Any,
+    **constants: Any,
+) -> None:
+    """`function[grid](*arguments, **constants)`, or NotImplementedError if this variant fails its `check`.
 
-    Triton compiles a variant for each set of constants when it is first launched, which may be long after
-    `check_supported`. It forgets a failure, and would spend seconds on it again at every step.
+    `dtypes` are those of the arguments that the constants leave open. The check launches the same variant.
     """
-    if _failures and (reason := _failures.get(_variant(function, arguments, constants))):
-        raise NotImplementedError(reason)
-    try:
+    variant = function.fn, arguments[0].device, *dtypes, *constants.values()
+    with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device, wherever tensors are.
+        if variant not in _passed:
+            with _lock:
+                if variant in _checking:
+                    with _explaining_delay():
+                        return function[grid](*arguments, **constants)
+                _check_once(variant, check)
         function[grid](*arguments, **constants)
-    except Exception as error:
-        if not _is_from_compiler(error):
-            raise
-        reason = f"their {function.__name__} failed to compile ({type(error).__name__}: {error})"
-        _failures[_variant(function, arguments, constants)] = reason
-        raise NotImplementedError(reason) from error
 
 
-def _variant(function: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, ...]:
-    tensors = [(x.dtype, x.device) for x in tree_leaves(arguments) if isinstance(x, Tensor)]
-    return function.__name__, *tensors, *constants.items()
+def _check_once(variant: tuple[Any, ...], check: Callable[[], None]) -> None:
+    function, device, *_ = variant
+    if variant not in _passed and variant not in _failures:
+        _checking.add(variant)
+        try:
+            with WithoutTF32():
+                check()
+            _passed.add(variant)
+        except Exception as error:  # Triton, its C compiler, ptxas and the driver share no narrower class.
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in str(error):
+                raise  # That says nothing about the kernel.
+            cause = f"{type(error).__name__}: {error}"
+            _failures[variant] = f"their {function.__name__} failed its check on {device} ({cause})"
+        finally:
+            _checking.remove(variant)
+    if variant in _failures:
+        raise NotImplementedError(_failures[variant])
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether Python, torch or the CUDA driver ran out of memory, which says nothing about the kernels."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in str(error)
+@contextmanager
+def _explaining_delay() -> Iterator[None]:
+    """Speak once, when compiling has taken some seconds in all. Reading a kernel from disk takes far less."""
+    global _quiet_seconds
+    timer, start = threading.Timer(_quiet_seconds, _explain), time.perf_counter()
+    if _quiet_seconds > 0:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        _quiet_seconds -= time.perf_counter() - start
 
 
-def _is_from_compiler(error: Exception) -> bool:
-    """Triton's passes, ptxas and the C compiler share no class of error, so ask where it was raised."""
-    # The compiler's module also loads the kernel, and there the driver may report another kernel's fault.
-    if is_out_of_memory(error) or "Triton Error [CUDA]" in str(error):
-        return False
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__))
-    return any(name.startswith("triton.compiler.") for name in modules)
+def _explain() -> None:
+    message = "tq is compiling its GPU kernels, which can take minutes. Triton keeps them for later runs."
+    logging.getLogger(__name__).warning(message)
 
 
 class GpuProperties(NamedTuple):

@@ -5,6 +5,7 @@ in `Plan.matrix` and has no effect.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -39,15 +40,19 @@ class StageShape:
     high_taps: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shape:
-    """All that a kernel is compiled for. Layers and seeds share it."""
+    """All that a kernel is compiled for. Layers and seeds share one object, which a launch hashes quickly."""
 
     stages: tuple[StageShape, ...]
     dim: int
     padded_dim: int
     width: int  # The sum of the stages' widths.
     row_bytes: int
+    scale_dtype: torch.dtype
+
+
+_shared_shape = cache(Shape)
 
 
 class Plan(NamedTuple):
@@ -90,7 +95,8 @@ def shape_of(layout: Layout) -> Shape:
             )
         )
         column, level = column + width, level + stages[-1].level_count
-    return Shape(tuple(stages), layout.dim, padded(layout.dim), column, layout.index_bytes)
+    sizes = layout.dim, padded(layout.dim), column, layout.index_bytes
+    return _shared_shape(tuple(stages), *sizes, layout.scale_dtype)
 
 
 _plans: WeakKeyDictionary[Layout, Plan] = WeakKeyDictionary()

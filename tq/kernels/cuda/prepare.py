@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tq.kernels.arguments import Context, Token
+from tq.kernels.cuda.check import check_prepare
 from tq.kernels.cuda.encoding import encode_rows, rows_of
 from tq.kernels.cuda.launch import kernel, launch, optional
 from tq.kernels.cuda.plan import plan
@@ -113,34 +114,35 @@ def prepare(query: Tensor, context: Context, scaling: float, token: Token | None
     old = new = optional(None, key.dtype, key.device), optional(None, value.dtype, key.device)
     if token and recent:
         old, new = (token.old_keys, token.old_values), (recent.keys, recent.values)
-    with torch.cuda.device_of(query):  # Triton launches on the current device, wherever the tensors are.
-        launch(
-            prepare_kernel,
-            (len(rotated), 3 if token else 1),
-            query,
-            key,
-            value,
-            *prepared,
-            (tensors_of(keys), tensors_of(values)),
-            old,
-            new,
-            *query.stride(),
-            *key.stride()[:2],
-            *value.stride()[:2],
-            *options_of(keys),
-            *options_of(values),
-            heads,
-            query_heads // heads,
-            queries,
-            capacity,
-            context.length - 1 - context.origin,
-            context.length - 1,
-            recent.window if recent else 0,
-            float(scaling),
-            KEYS=key_shape,
-            VALUES=value_shape,
-            ROWS=min(rows_of(key_shape), rows_of(value_shape)),
-            num_warps=8,
-            num_stages=1,
-        )
+    launch(
+        prepare_kernel,
+        (len(rotated), 3 if token else 1),
+        (query.dtype, key.dtype, value.dtype),
+        lambda: check_prepare(prepare, query, context, (key.dtype, value.dtype)),
+        query,
+        key,
+        value,
+        *prepared,
+        (tensors_of(keys), tensors_of(values)),
+        old,
+        new,
+        *query.stride(),
+        *key.stride()[:2],
+        *value.stride()[:2],
+        *options_of(keys),
+        *options_of(values),
+        heads,
+        query_heads // heads,
+        queries,
+        capacity,
+        context.length - 1 - context.origin,
+        context.length - 1,
+        recent.window if recent else 0,
+        float(scaling),
+        KEYS=key_shape,
+        VALUES=value_shape,
+        ROWS=min(rows_of(key_shape), rows_of(value_shape)),
+        num_warps=8,
+        num_stages=1,
+    )
     return prepared

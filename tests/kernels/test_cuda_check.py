@@ -1,0 +1,223 @@
+"""The check that each variant of a Triton kernel must pass before its first launch."""
+
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest.mock import Mock, patch
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tq
+from tests.kernels.contract import make_case, make_rope
+from tests.kv.helpers import feed, relative_error
+from tests.profile.fitted import fitted
+from tests.tiny import tiny_model, tokens
+from tq.kv.recipe import as_recipe
+
+triton = pytest.importorskip("triton")
+
+from tests.kernels.without_gpu import absent_card, first_use, triton_on_the_cpu  # noqa: E402
+from tq.kernels import cuda  # noqa: E402
+from tq.kernels.cuda import attention, check, encoding, launch, prepare  # noqa: E402
+
+HALF = torch.float16
+KERNELS = {"encode": encoding.encode_kernel, "prepare": prepare.prepare_kernel}
+KERNELS["attention"] = attention.attention_kernel
+
+
+@pytest.mark.parametrize(
+    ("capability", "recipe", "heads", "dtype"),
+    [
+        (70, "mse-4", (9, 3), HALF),
+        (70, "book-3", (9, 3), HALF),
+        (89, "paper-3.5", (2, 2), torch.bfloat16),
+        (89, "book-3", (9, 3), torch.float32),
+        (89, "book-3", (9, 3), "autocast"),
+        (70, "fast-3", (9, 3), HALF),
+        (70, "fitted-3", (9, 3), HALF),
+    ],
+    ids=str,
+)
+def test_the_check_compiles_exactly_what_a_model_launches(capability, recipe, heads, dtype):
+    """Triton's own keys tell the variants apart. Each launch stops just before it would compile."""
+    shape = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "head_dim": 64}
+    shape |= {"hidden_size": 72, "num_hidden_layers": 1}
+    name, model = recipe, tiny_model(**{"initializer_range": 0.1, **shape})
+    if recipe in ("fast-3", "fitted-3"):
+        recipe = fitted(**shape)[1].recipe(3, fast=recipe == "fast-3")
+    model.to(torch.float32 if dtype == "autocast" else dtype)
+    checked, launched, mask = [], [], torch.ones(2, 45, dtype=torch.long)
+    mask[0, :3] = 0
+
+    def record(kernel, key, *details):
+        if launch._checking:
+            checked.append((kernel.__name__, key))
+        else:
+            assert (kernel.__name__, key) in checked
+            launched.append((kernel.__name__, key))
+
+    with (
+        absent_card(capability),  # No other test has left kernels compiled for this card.
+        patch.object(triton.JITFunction, "_do_compile", record),
+        patch.object(check, "_require"),  # Nothing is computed.
+        first_use(),
+        triton_on_the_cpu(),
+        torch.autocast("cpu") if dtype == "autocast" else nullcontext(),
+    ):
+        for seed in (0, 1):
+            cache = tq.TurboQuantCache(model, replace(as_recipe(recipe), seed=seed), "triton")
+            feed(model, cache, tokens(45, batch=2), [40, 1, 1, 3], mask)
+    assert set(checked) == set(launched)
+    assert all(checked.count(variant) == 2 for variant in checked)  # One check: with options, and without.
+    assert len({kernel for kernel, _ in launched}) == (1 if name == "fitted-3" else 3)
+
+
+def passes(device, **case):
+    query, context, mask, keys, *_ = make_case(device=device, tokens=9, **case)
+    with first_use():
+        cuda.encode(keys, context.keys, 0, 0)
+        cuda.attend(query, context, mask, 0.17)
+        assert len(launch._passed) == 3
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"recipe": "mse-4", "heads": (3, 1), "dims": (24, 16), "dtype": HALF},
+        {"recipe": "paper-3.5", "heads": (1, 1), "queries": 2, "centre": True, "rope": make_rope(20)},
+    ],
+    ids=["plain", "centred"],
+)
+def test_correct_kernels_pass(run, case):
+    run(passes, **case)
+
+
+def spoil_codes(x, codes, *others):
+    codes.scales.mul_(1.1)
+
+
+def spoil_token(query, key, value, rotated, finished, codes, *others):
+    codes[1].scales.neg_()
+
+
+# What goes wrong after a kernel has run, given its arguments, and what the user is then told.
+FAULTS = {
+    "codes differ": ("encode", spoil_codes),
+    "24 codes differ": ("prepare", spoil_token),
+    "a rotated query differs": ("prepare", lambda *arguments: arguments[3].mul_(1.01)),
+    "the counts of finished splits": ("prepare", lambda *arguments: arguments[4].fill_(1)),
+    "the window is wrong": ("prepare", lambda *arguments: arguments[7][1].zero_()),
+    "attention differs .* by 0.1": ("attention", lambda query, output, *others: output.mul_(1.1)),
+    "attention differs .* by nan": ("attention", lambda query, output, *others: output.fill_(torch.nan)),
+    "ptxas died": ("attention", Mock(side_effect=triton.runtime.errors.PTXASError("ptxas died"))),
+}
+
+
+def falls_back(device, reason):
+    name, spoil = FAULTS[reason]
+    model = tiny_model(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1).to(device)
+    recipe, ids = tq.Recipe("mse-4", "mse-4", sinks=1, window=2), tokens(11).to(device)
+    launch_kernel, calls = KERNELS[name].run, []
+
+    def faulty(*arguments, **constants):
+        calls.append(bool(launch._checking))
+        launch_kernel(*arguments, **constants)
+        spoil(*arguments)
+
+    plain = tq.TurboQuantCache(model, recipe, "torch")
+    expected = feed(model, plain, ids, [8, 1, 1, 1])
+    with triton_on_the_cpu(), first_use(), patch.object(KERNELS[name], "run", faulty):
+        cache, strict = (tq.TurboQuantCache(model, recipe, backend) for backend in ("auto", "triton"))
+        with pytest.warns(RuntimeWarning, match=f"plain PyTorch.*{name}_kernel failed.*{reason}") as caught:
+            logits = feed(model, cache, ids, [8, 1, 1, 1])
+        with pytest.raises(ValueError, match=f"triton backend cannot serve.*{reason}"):
+            feed(model, strict, ids, [8, 1, 1, 1])
+    assert sum("plain PyTorch" in str(warning.message) for warning in caught) == 1
+    assert calls in ([True], [True, True])  # It ran in one check, and never on the cache.
+    assert relative_error(logits, expected) < 1e-3 and cache.get_seq_length() == 11
+    assert cache.backend == ("triton" if name == "encode" else "torch")
+    assert strict.get_seq_length() == (0 if name == "encode" else 8)
+
+
+SAMPLE = ("codes differ", "24 codes differ", "attention differs .* by 0.1")
+
+
+@pytest.mark.parametrize(
+    "reason", [x if x in SAMPLE else pytest.param(x, marks=pytest.mark.sweep) for x in FAULTS]
+)
+def test_a_faulty_kernel_warns_once_and_gives_way_to_torch(run, reason):
+    run(falls_back, reason=reason)
+
+
+def test_an_index_gives_way_to_torch_too():
+    x, broken = torch.eye(16), Mock(side_effect=RuntimeError("ptxas died"))
+    with triton_on_the_cpu(), first_use(), patch.object(encoding.encode_kernel, "run", broken):
+        index = tq.Index(16, 4)
+        with pytest.warns(RuntimeWarning, match="ptxas died"):
+            index.add(x)
+    assert index.search(x, 1)[1].flatten().tolist() == list(range(16))
+
+
+@pytest.mark.parametrize("error", [MemoryError(), torch.OutOfMemoryError(), RuntimeError("out of memory")])
+def test_running_out_of_memory_is_not_held_against_a_kernel(error):
+    case = make_case(tokens=5)
+    with first_use(), patch.object(encoding.encode_kernel, "run", side_effect=error) as kernel:
+        for attempt in (1, 2):
+            with pytest.raises(type(error)):
+                cuda.encode(case.keys, case.context.keys, 0, 0)
+            assert kernel.call_count == attempt
+
+
+class TF32(TorchDispatchMode):
+    """Round the factors of every float32 matrix product to 10 bits of mantissa, as a GPU may."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        def rounded(x):
+            is_float32 = torch.is_tensor(x) and x.dtype == torch.float32
+            return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) if is_float32 else x
+
+        if operation.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm"):
+            args = map(rounded, args)
+        return operation(*args, **kwargs or {})
+
+
+def passes_with_tf32_allowed(device):
+    case = make_case("mse-4", dims=(256, 256), tokens=5, device=device)
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        with TF32() if device == "cpu" else nullcontext():
+            with first_use():
+                cuda.encode(case.keys, case.context.keys, 0, 0)
+            assert torch.get_float32_matmul_precision() == "high"
+            if device == "cpu":  # The emulation does fail a check that leaves TF32 on.
+                refusal = pytest.raises(NotImplementedError, match="codes differ")
+                with first_use(), patch.object(launch, "WithoutTF32", nullcontext), refusal:
+                    cuda.encode(case.keys, case.context.keys, 0, 0)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def test_tf32_does_not_fail_a_correct_encoder(run):
+    run(passes_with_tf32_allowed)
+
+
+@pytest.mark.parametrize(("is_on_disk", "messages"), [(True, 0), (False, 1)])
+def test_a_long_compilation_is_explained_once_while_it_lasts(caplog, is_on_disk, messages):
+    def compile_until_explained(*arguments, **constants):
+        while not is_on_disk and not caplog.records and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    deadline = time.monotonic() + 60
+    with (
+        first_use(),
+        patch.object(launch, "_quiet_seconds", 5.0 if is_on_disk else 0.05),
+        patch.object(check, "_require"),
+        patch.object(encoding.encode_kernel, "run", compile_until_explained),
+    ):
+        for recipe in ("mse-3", "mse-4"):
+            case = make_case(recipe, tokens=5)
+            cuda.encode(case.keys, case.context.keys, 0, 0)
+    assert caplog.text.count("tq is compiling") == messages
