@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from tq.baselines.names import EXACT, FULL, named_recipe
+from tq.kv.names import EXACT, FULL, as_recipe
 from tq.plan import Planner
 from tq.plan.costs import POSITION_BYTES, costs
 from tq.plan.outline import AttentionLayer
@@ -48,7 +48,7 @@ def shape(name: str) -> dict[str, int]:
 
 def format_costs(name: str) -> dict[str, Any]:
     """A format's exact tokens, and one head's costs at each dimension that the format accepts."""
-    recipe, by_dimension = named_recipe(EXACT if name == FULL else name), {}
+    recipe, by_dimension = as_recipe(EXACT if name == FULL else name), {}
     if recipe.window_bits:
         raise ValueError(f"the page counts the window in the model's type, which {name} does not use")
     for dimension in DIMENSIONS:

@@ -6,7 +6,8 @@ from pathlib import Path
 import tq
 from tests.kv.helpers import feed, relative_error
 from tests.tiny import tiny_model, tokens
-from tq.kv.recipe import BOOK, QUANTIZERS, as_recipe
+from tq.kv.names import as_recipe
+from tq.kv.recipe import BOOK, QUANTIZERS
 
 PAGE = (Path(__file__).parents[1] / "book/reference.md").read_text(encoding="utf-8")
 

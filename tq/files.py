@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +13,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 FilePath = str | os.PathLike[str]
+
+
+def cache_folder() -> Path:
+    """Where downloads and profiles are kept: the folder that TQ_CACHE names, or one in the user's cache."""
+    usual = {
+        "darwin": Path("~/Library/Caches/tq"),
+        "win32": Path(os.environ.get("LOCALAPPDATA", "~"), "tq/tq/Cache"),
+    }.get(sys.platform, Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tq"))
+    return Path(os.environ.get("TQ_CACHE") or usual).expanduser().absolute()
 
 
 def write(

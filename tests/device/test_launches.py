@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tq.backends import Backend
 from tq.kv.layer import PackedLayer
-from tq.kv.recipe import as_recipe
+from tq.kv.names import as_recipe
 from tq.kv.rope import Rope
 from tq.kv.scoring import Scoring
 

@@ -4,9 +4,9 @@ import torch
 
 from tests.tiny import tiny_model, tokens
 from tq.experiments.ablation.experiment import VARIANTS, Ablation
-from tq.experiments.ablation.trials import ByFrequency, CentredByChoice, by_depth
+from tq.experiments.ablation.trials import ByFrequency, by_depth
 from tq.experiments.runner import run
-from tq.kv.centring import Centred
+from tq.kv.centring import Centred, CentredByChoice
 from tq.kv.method import decode, encode, fit
 from tq.kv.rope import find_rope
 

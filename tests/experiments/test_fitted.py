@@ -4,7 +4,6 @@ import matplotlib.pyplot as plt
 import pytest
 
 from tests.experiments.byte_model import save_byte_model
-from tq.experiments import profiles
 from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import find
 from tq.experiments.methods import check_methods
@@ -31,7 +30,7 @@ def test_a_model_is_measured_once_and_fewer_bits_lose_more(model, monkeypatch, c
     for case in result["summary"]["cases"].values():
         four, two = (case["methods"][name] for name in ("fitted-4", "fitted-2"))
         assert 0 < four["kl"]["mean"] < two["kl"]["mean"] and four["bits"] > two["bits"]
-    monkeypatch.setattr(profiles, "fit", None)
+    monkeypatch.setattr("tq.profile.measure.fit", None)
     assert (
         run("quality", model=model, methods="fast-3", device="cpu")["summary"]["methods"]["fast-3"]["bits"]
         > 3

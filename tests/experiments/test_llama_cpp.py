@@ -28,7 +28,7 @@ from tq.experiments.llama_cpp.programs import (
     parse_step,
 )
 from tq.experiments.llama_cpp.scoring import INTERLEAVED, predictions, scores
-from tq.experiments.methods import make_cache, parse_recipe
+from tq.experiments.methods import make_cache, recipe_for
 from tq.experiments.runner import run
 
 needs_llama_cpp = pytest.mark.skipif(
@@ -103,7 +103,7 @@ def test_our_copies_store_the_bytes_that_the_program_saves(tmp_path, dim):
         stored, name = State.read(tmp_path / "state").tensors, cache.removeprefix(PREFIX)
         other = name.removesuffix("-rotated") if CACHES[cache].rotated else f"{name}-rotated"
         for side, x, (_, rows) in (("keys", keys, stored[0]), ("values", values, stored[2])):
-            codes = [getattr(parse_recipe(n), side)(dim, 0).encode(x).flatten(1) for n in (name, other)]
+            codes = [getattr(recipe_for(None, n), side)(dim, 0).encode(x).flatten(1) for n in (name, other)]
             same, same_as_other = (np.mean(x.numpy() == rows[0]) for x in codes)
             assert same > 0.998, (cache, side)  # The order of a sum can move a number to the next level.
             assert same_as_other < 0.2 or dim == 96  # Heads of 96 are not rotated.
@@ -226,7 +226,7 @@ def test_a_wrong_conversion_and_another_architecture_are_refused(tmp_path, monke
     [
         ({}, FileNotFoundError, "llama-perplexity is not on PATH.*conda-forge"),
         ({"methods": "snapkv"}, ValueError, "keep every token"),
-        ({"methods": "quanto-4"}, ValueError, "only recipes"),
+        ({"methods": "quanto-4"}, ValueError, "not a recipe"),
         ({"methods": "q5_0"}, ValueError, "unknown method"),
         ({"tasks": "memory"}, ValueError, "no task 'memory'"),
     ],

@@ -15,7 +15,7 @@ from tq import Recipe
 from tq.experiments import indexes
 from tq.experiments.experiment import find
 from tq.experiments.harness.scoring import logits_after_prompt
-from tq.experiments.methods import make_cache, method_colour, method_label, parse_recipe
+from tq.experiments.methods import make_cache, method_colour, method_label, recipe_for
 from tq.experiments.runner import run
 from tq.experiments.speed import clock
 from tq.kv.recipe import BOOK
@@ -35,16 +35,16 @@ OWN = "mine:Int8/mse-4+sinks=2+window=8+centre"
     ],
 )
 def test_a_name_gives_its_recipe(name, recipe):
-    assert parse_recipe(name) == recipe
+    assert recipe_for(None, name) == recipe
 
 
 def test_a_readers_class_or_recipe_goes_on_either_side():
-    alone, own = parse_recipe("mine:Int8"), sys.modules["mine"]
+    alone, own = recipe_for(None, "mine:Int8"), sys.modules["mine"]
     assert alone == Recipe(own.Int8, own.Int8)
-    assert parse_recipe("mine:WINDOWED+sinks=1") == replace(own.WINDOWED, sinks=1)
-    assert parse_recipe("mse-3/mine:Int8") == Recipe("mse-3", own.Int8)
-    assert parse_recipe("mine:RECIPE/mse-3") == Recipe(own.Int8, "mse-3")
-    assert parse_recipe("mse-3/mine:RECIPE") == Recipe("mse-3", "mse-2", value_scale="length")
+    assert recipe_for(None, "mine:WINDOWED+sinks=1") == replace(own.WINDOWED, sinks=1)
+    assert recipe_for(None, "mse-3/mine:Int8") == Recipe("mse-3", own.Int8)
+    assert recipe_for(None, "mine:RECIPE/mse-3") == Recipe(own.Int8, "mse-3")
+    assert recipe_for(None, "mse-3/mine:RECIPE") == Recipe("mse-3", "mse-2", value_scale="length")
 
 
 def test_the_seed_reaches_a_readers_method():
@@ -73,7 +73,7 @@ def test_kivi_takes_any_width(bits):
         ("mse-3/book-3", "differ in sinks"),
         ("mine:WINDOWED/mse-3", "differ in window"),
         ("snapkv/mse-3", "differ in evict"),
-        ("quanto-4+sinks=4", "takes no options"),
+        ("quanto-4+sinks=4", "not a recipe"),
         ("mse-3+sink=4", "'sink=4' is not an option"),
         ("mse-3+window=-1", "'window=-1' is not an option"),
         ("mse-3+centre=no", "'centre=no' is not an option"),

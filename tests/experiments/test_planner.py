@@ -90,5 +90,5 @@ def test_bad_input_is_refused_by_name():
             planner.longest(budget, "mse-3")
     with pytest.raises(ValueError, match="tokens"):
         planner.nbytes(1.5, "mse-3")
-    with pytest.raises(ValueError, match="unknown recipe 'mse-9'"):
+    with pytest.raises(ValueError, match="unknown method 'mse-9'"):
         planner.longest(10**6, "mse-9")

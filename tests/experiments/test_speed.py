@@ -169,7 +169,7 @@ def test_the_three_rotations_are_one_rotation(dim):
     [
         ("kivi-9", "unknown method"),
         ("snapkv", "evicts"),
-        ("full", "always timed"),
+        ("full", "not a recipe"),
         ("quanto-4", "not a recipe"),
     ],
 )

@@ -15,8 +15,9 @@ from tq.kv import method
 from tq.kv.centring import Centred
 from tq.kv.history import History
 from tq.kv.layer import PackedLayer
+from tq.kv.names import as_recipe
 from tq.kv.outliers import OutliersFirst
-from tq.kv.recipe import Recipe, as_recipe
+from tq.kv.recipe import Recipe
 from tq.kv.rope import Rope
 from tq.kv.scoring import Scoring
 

@@ -30,7 +30,7 @@ from tests.tiny import tiny_model, tokens
 from tq.backends import Backend
 from tq.base import Quantizer
 from tq.kv.layer import PackedLayer
-from tq.kv.recipe import as_recipe
+from tq.kv.names import as_recipe
 from tq.kv.scoring import Scoring
 from tq.profile.allocation import transform_code
 from tq.profile.bases import Basis

@@ -10,7 +10,8 @@ import tq
 from tests.kv.helpers import feed, fill, generate, reachable, relative_error
 from tests.tiny import tiny_model, tokens
 from tq.codebook import lloyd_max
-from tq.kv.recipe import QUANTIZERS, as_recipe
+from tq.kv.names import as_recipe
+from tq.kv.recipe import QUANTIZERS
 from tq.kv.scoring import Scoring
 
 RECIPES = ["mse-2", "prod-3", "paper-2.5", "paper-3.5", "turbo3", "turbo4", "book-2", "book-3", "book-4"]

@@ -16,7 +16,7 @@ from tq.baselines import kivi, pyramidkv, snapkv
 from tq.baselines.fp8 import Fp8
 from tq.baselines.ggml import Ggml
 from tq.baselines.polarquant import PolarQuant
-from tq.kv.recipe import as_recipe
+from tq.kv.names import as_recipe
 
 NAMED = ["mse-4", "prod-4", "paper-3.5", "turbo4", "trellis-4", "book-3"]
 GENERAL = {

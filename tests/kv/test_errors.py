@@ -16,9 +16,9 @@ RECIPE = tq.Recipe("paper-3.5", "mse-3", sinks=2, window=3)
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda model: tq.TurboQuantCache(model, "mse-9"), "unknown recipe 'mse-9'"),
-        (lambda model: tq.TurboQuantCache(model, "mse-0"), "unknown recipe 'mse-0'"),
-        (lambda model: tq.TurboQuantCache(model, 4), "unknown recipe 4"),
+        (lambda model: tq.TurboQuantCache(model, "mse-9"), "unknown method 'mse-9'"),
+        (lambda model: tq.TurboQuantCache(model, "mse-0"), "unknown method 'mse-0'"),
+        (lambda model: tq.TurboQuantCache(model, 4), "unknown method 4"),
         (lambda model: tq.TurboQuantCache(model, backend="fast"), "backend must be"),
         (lambda model: tq.TurboQuantCache(model, backend="triton"), "does not run on cpu"),
         (lambda model: tq.TurboQuantCache(model.config), "must be a transformers model"),

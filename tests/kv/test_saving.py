@@ -18,7 +18,7 @@ from tests.kv import every_model
 from tests.kv.helpers import feed, generate, relative_error
 from tests.profile.fitted import fitted, profile_of
 from tests.tiny import tiny_model, tokens
-from tq.baselines.names import named_recipe
+from tq.kv.names import as_recipe
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -43,7 +43,7 @@ def go_on(model, cache, sizes=(1, 1, 37, 1)):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("recipe", ["mse-4", "prod-3", "paper-2.5", "turbo3", "book-3", "compact-2"])
-def test_a_named_recipe_needs_only_the_file(recipe, dtype, path):
+def test_a_as_recipe_needs_only_the_file(recipe, dtype, path):
     model = tiny_model(dtype=dtype)
     cache = saved(model, recipe, path)
     loaded = tq.TurboQuantCache.load(path, tiny_model(dtype=dtype))
@@ -53,12 +53,10 @@ def test_a_named_recipe_needs_only_the_file(recipe, dtype, path):
 
 @pytest.mark.parametrize("name", ["kivi-2", "snapkv", "q4_0-rotated", "fp8", "exact", "polarquant"])
 @pytest.mark.parametrize("sizes", [(150, 1, 9), (3,)])
-def test_a_recipe_with_code_is_given_again(name, sizes, path):
-    model, recipe = tiny_model(head_dim=32), named_recipe(name)
+def test_a_baseline_needs_only_the_file(name, sizes, path):
+    model, recipe = tiny_model(head_dim=32), as_recipe(name)
     cache = saved(model, recipe, path, sizes)
-    assert torch.equal(go_on(model, tq.TurboQuantCache.load(path, model, recipe)), go_on(model, cache))
-    with pytest.raises(ValueError, match="pass the same recipe again"):
-        tq.TurboQuantCache.load(path, model)
+    assert torch.equal(go_on(model, tq.TurboQuantCache.load(path, model)), go_on(model, cache))
 
 
 @pytest.mark.parametrize("fast", [False, True])

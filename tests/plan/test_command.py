@@ -99,7 +99,7 @@ def test_gb_and_gib_differ():
         ("--memory 1GB --tokens 0", {}, "--tokens"),
         ("--memory 1GB --batch 1.5", {}, "--batch"),
         ("--memory 1GB --dtype int8", {}, "--dtype"),
-        ("--memory 1GB --methods q5_0", {}, "unknown recipe 'q5_0'"),
+        ("--memory 1GB --methods q5_0", {}, "unknown method 'q5_0'"),
         ("--memory 1GB --methods ,", {}, "no method"),
         ("--memory 1GB", {"model": "missing"}, "no file or folder"),
         ("--memory 1GB", {"model_type": None}, "no model_type"),

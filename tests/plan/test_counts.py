@@ -15,7 +15,7 @@ from tests.kv.helpers import feed, lossless_cache
 from tests.tiny import tiny_model, tokens
 from tq.baselines.names import BASELINES
 from tq.experiments.harness.models import DEFAULT_MODEL
-from tq.experiments.methods import parse_recipe
+from tq.experiments.methods import recipe_for
 from tq.kv.recipe import BOOK, QUANTIZERS
 from tq.plan import Planner
 
@@ -50,7 +50,7 @@ def test_a_live_cache_holds_the_planned_bytes_after_a_prompt(kind, name):
     model, planner = planned(kind)
     batch = 1 if kind == "hybrid" else 2  # A recurrent layer also has 8 bytes that all sequences share.
     for length in (20, 300) if name in SCHEDULES else (140,):
-        live = tq.TurboQuantCache(model, parse_recipe(name), "torch")
+        live = tq.TurboQuantCache(model, recipe_for(None, name), "torch")
         feed(model, live, tokens(length, batch), length)
         assert batch * planner.nbytes(length, name) == held(live)
         assert planner.bits_per_value(length, name) == live.bits_per_value
@@ -63,7 +63,7 @@ def test_a_live_cache_holds_the_planned_bytes_after_a_prompt(kind, name):
 def test_groups_are_counted_as_they_fill_and_are_coded(kind):
     model, planner = planned(kind)
     live, pieces = (
-        tq.TurboQuantCache(model, parse_recipe("kivi-2"), "torch"),
+        tq.TurboQuantCache(model, recipe_for(None, "kivi-2"), "torch"),
         [126, 1, 1, 1, 126, 1, 1, 126, 1],
     )
     for count, length in zip(pieces, accumulate(pieces), strict=True):

@@ -8,7 +8,8 @@ import torch
 
 import tq
 from tq.experiments.harness.models import cache_argument
-from tq.kv.recipe import BOOK, QUANTIZERS, as_recipe
+from tq.kv.names import as_recipe
+from tq.kv.recipe import BOOK, QUANTIZERS
 
 PROMPT = "Explain in two sentences why the sky is blue."
 PLAIN = "Plain cache"

@@ -14,10 +14,10 @@ from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.own_methods import naming_failures
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import check_methods, is_recipe, method_label
-from tq.experiments.profiles import is_fitted
+from tq.experiments.methods import check_methods, method_label
 from tq.experiments.speed.model import ModelBench
 from tq.experiments.speed.plan import plan_for
+from tq.kv.names import FULL, QUANTO
 
 
 class Decode(Experiment):
@@ -28,7 +28,7 @@ class Decode(Experiment):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         check_methods(settings.methods)
-        if others := [name for name in settings.methods if not (is_fitted(name) or is_recipe(name))]:
+        if others := [name for name in settings.methods if name in (FULL, QUANTO)]:
             raise ValueError(
                 f"decode takes only recipes, not {others[0]!r}: it always times the plain caches"
             )

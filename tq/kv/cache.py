@@ -15,7 +15,8 @@ from tq.kv.identity import Identity
 from tq.kv.interface import outside_graph
 from tq.kv.layer import PackedLayer
 from tq.kv.models import select_attention
-from tq.kv.recipe import Recipe, as_recipe
+from tq.kv.names import as_recipe, has_baseline
+from tq.kv.recipe import Recipe
 from tq.kv.rope import find_rope
 from tq.kv.step import Step
 
@@ -29,15 +30,17 @@ class TurboQuantCache(Cache):
 
     Args:
         model: A decoder-only transformers model.
-        recipe: A name such as `"mse-4"`, `"prod-3"`, `"paper-2.5"` or `"turbo3"`, or a `Recipe`.
+        recipe: A name such as `"mse-4"`, `"book-3"`, `"q8_0/q4_0"` or `"fast-3"`, or a `Recipe`.
         backend: `"numba"` (CPU), `"triton"` (CUDA), `"torch"` (any device and method), or `"auto"`, which
-            takes the fastest, and warns once if that is `"torch"`.
+            takes the fastest, and warns once if that is `"torch"`, unless the recipe is a baseline.
     """
 
     def __init__(self, model: Any, recipe: str | Recipe = "mse-4", backend: str = "auto") -> None:
         if not hasattr(model, "set_attn_implementation"):
             raise TypeError(f"the first argument must be a transformers model, not {type(model).__name__}")
-        self.recipe = as_recipe(recipe)
+        self.recipe = as_recipe(recipe, model)
+        if backend == "auto" and has_baseline(self.recipe):
+            backend = "torch"
         for maker in (self.recipe.keys, self.recipe.values):
             if hasattr(maker, "check_model"):
                 maker.check_model(model)
@@ -163,7 +166,7 @@ class TurboQuantCache(Cache):
         Args:
             path: The file.
             model: The model that filled the cache, or a copy of it on any device.
-            recipe: The same recipe again. It is needed only if it holds code or a profile, as a file cannot.
+            recipe: The same recipe again. It is needed only for a method of your own or a fitted recipe.
             backend: As for the constructor. It need not be the one that filled the cache.
         """
         return saving.load(cls, path, model, recipe, backend)

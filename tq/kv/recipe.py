@@ -1,4 +1,7 @@
-"""Recipes: which method stores keys, which stores values, and which tokens stay exact."""
+"""Recipes: which method stores keys, which stores values, and which tokens stay exact.
+
+`QUANTIZERS` and `BOOK` are the core's rows in the table of names, which is `tq.kv.names`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -125,18 +128,6 @@ BOOK = {
     )
     for bits in (2, 3, 4)
 }
-
-
-def as_recipe(recipe: str | Recipe) -> Recipe:
-    """The recipe that a name stands for."""
-    if isinstance(recipe, Recipe):
-        return recipe
-    if not isinstance(recipe, str) or recipe not in QUANTIZERS | BOOK:
-        raise ValueError(f"unknown recipe {recipe!r}: give a tq.Recipe or one of {', '.join(BOOK)}, {NAMES}")
-    if recipe in BOOK:
-        return BOOK[recipe]
-    # Only keys meet a query in an inner product, so values have no use for QJL.
-    return Recipe(keys=recipe, values=recipe.replace("prod", "mse"))
 
 
 def make_methods(

@@ -17,7 +17,8 @@ from tq.kv.history import History, empty_codes
 from tq.kv.identity import Identity
 from tq.kv.layer import PackedLayer
 from tq.kv.method import Method
-from tq.kv.recipe import BOOK, Recipe, as_recipe
+from tq.kv.names import as_recipe, name_with, recipes
+from tq.kv.recipe import QUANTIZERS, Recipe
 from tq.kv.store import Store
 from tq.layout import Layout
 
@@ -25,13 +26,6 @@ FORMAT = "2"  # Format 1 lacks `window_centred`, since its windows never are.
 SIDES = ("keys", "values")
 COUNTS = ("window", "recent_start", "origin", "coded")  # Fields of a `Store`.
 FUNCTIONS = ("keys", "values", "evict")  # The fields of a recipe that can hold code.
-# A file holds no code, so the functions inside the named recipes go by the names of those recipes.
-NAMED = {
-    (side, name): maker
-    for name, recipe in BOOK.items()
-    for side in SIDES
-    if callable(maker := getattr(recipe, side))
-}
 
 
 def save(cache: Any, path: files.FilePath) -> None:
@@ -49,7 +43,7 @@ def save(cache: Any, path: files.FilePath) -> None:
 def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | None, backend: str) -> Any:
     header, tensors = files.read(path, "cache", "1", FORMAT)
     saved_by, settings, states = (json.loads(header[key]) for key in ("model", "recipe", "layers"))
-    saved_by, cache = Identity(**saved_by), make(model, _recipe(path, settings, recipe), backend)
+    saved_by, cache = Identity(**saved_by), make(model, _recipe(path, settings, recipe, model), backend)
     if difference := saved_by.difference(cache.identity):
         raise ValueError(
             f"{path} is a cache of {saved_by.name}, and this model, {cache.identity.name}, has {difference}"
@@ -72,18 +66,21 @@ def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | Non
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    """The recipe in JSON's types. Code that `tq` cannot name is described in angle brackets."""
+    """The recipe in JSON's types.
+
+    A file holds no code, so a function goes by the name of a recipe that has it, or else is described in
+    angle brackets.
+    """
     settings = {field.name: getattr(recipe, field.name) for field in fields(recipe)}
     for field in FUNCTIONS:
         if callable(maker := settings[field]):
             function = getattr(maker, "func", maker)  # The `repr` of a function would hold its address.
             words = getattr(function, "__name__", None) or repr(function).strip("<>")
-            names = [name for (side, name), x in NAMED.items() if side == field and repr(x) == repr(maker)]
-            settings[field] = names[0] if names else f"<{words}>"
+            settings[field] = name_with(field, maker) or f"<{words}>"
     return settings | {name: int(settings[name]) for name in ("sinks", "window", "seed")}
 
 
-def _recipe(path: files.FilePath, saved: dict[str, Any], given: str | Recipe | None) -> Recipe:
+def _recipe(path: files.FilePath, saved: dict[str, Any], given: str | Recipe | None, model: Any) -> Recipe:
     """The file's recipe. One that is given must agree with it."""
     code = [field for field in FUNCTIONS if str(saved[field]).startswith("<")]
     if given is None and set(code) - {"evict"}:
@@ -91,11 +88,15 @@ def _recipe(path: files.FilePath, saved: dict[str, Any], given: str | Recipe | N
             f"{path} was made with {saved[code[0]]}, which the file does not hold: "
             "pass the same recipe again, as load(path, model, recipe)"
         )
-    if given is None:  # Eviction acts on the prompt alone, so it is over.
-        saved = saved | {side: NAMED.get((side, saved[side]), saved[side]) for side in SIDES}
-        saved["evict"] = None
-        return Recipe(**saved)
-    recipe = as_recipe(given)
+    if given is None:
+        # A file's names are only looked up in the table, so it cannot have a module imported.
+        table = {name: recipe for name, recipe in recipes().items() if name not in QUANTIZERS}
+        functions = {
+            field: getattr(table[saved[field]], field) for field in FUNCTIONS if saved[field] in table
+        }
+        # Eviction acts on the prompt alone, so the cache can go on without a function that has no name.
+        return Recipe(**saved | {"evict": None} | functions)
+    recipe = as_recipe(given, model)
     for field, setting in _settings(recipe).items():
         if field not in code and field != "evict" and setting != saved[field]:
             raise ValueError(f"{path} was made with {field} = {saved[field]!r}, and not {setting!r}")

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
-from tq.baselines.names import FULL, named_recipe
+from tq.kv.names import FULL, as_recipe
 from tq.plan.outline import quiet
 from tq.plan.planner import LIMIT, Planner
 from tq.plan.report import FORMATS, Report
@@ -100,7 +100,7 @@ def _plan(flags: argparse.Namespace) -> str:
         raise ValueError("--methods names no method")
     for method in methods:
         if method != FULL:
-            named_recipe(method)  # A misspelt name is refused before anything is downloaded.
+            as_recipe(method)  # A misspelt name is refused before anything is downloaded.
     config = load_config(flags.model)
     stated = config.dtype or config.get_text_config(decoder=True).dtype
     dtype = DTYPES.get(flags.dtype, stated if stated in DTYPES.values() else torch.float32)

@@ -6,9 +6,9 @@ from numbers import Integral, Real
 import torch
 from transformers import PreTrainedConfig
 
-from tq.baselines.names import FULL, named_recipe
 from tq.kv.cache import TurboQuantCache
-from tq.kv.recipe import Recipe, as_recipe
+from tq.kv.names import FULL, as_recipe
+from tq.kv.recipe import Recipe
 from tq.plan.costs import costs, layer_bytes
 from tq.plan.outline import build, cache_contents
 
@@ -108,7 +108,7 @@ class Planner:
             return storage
         if storage == FULL:
             return self.dtype
-        recipe = named_recipe(storage) if isinstance(storage, str) else as_recipe(storage)
+        recipe = as_recipe(storage) if isinstance(storage, str) else as_recipe(storage)
         if recipe not in self._accepted:
             TurboQuantCache(self.model, recipe, "torch")  # It raises if the recipe does not suit the model.
             self._accepted.add(recipe)

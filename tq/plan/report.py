@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import inf
 from textwrap import fill
 
-from tq.baselines.names import FULL, named_recipe
+from tq.kv.names import FULL, as_recipe
 from tq.plan.planner import Planner
 from tq.plan.sizes import Size, format_size
 
@@ -109,6 +109,6 @@ class Report:
                 "This checkpoint is quantized, but its config does not tell its size, so the weights above "
                 "are counted unquantized. Give the size of its weight files as --weights."
             )
-        if any(method != FULL and named_recipe(method).evict for method in methods):
+        if any(method != FULL and as_recipe(method).evict for method in methods):
             notes.append("A method that evicts is counted on one prompt. It keeps every token that follows.")
         return [*notes, LEFT_OUT]

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from tq import files
 from tq.kv.identity import ROUNDING, name_of
+from tq.kv.names import check_bits
 from tq.kv.recipe import Recipe
 from tq.kv.rope import Rope
 from tq.kv.transform import AfterRope, BeforeRope, TransformCode
@@ -40,11 +40,6 @@ class Measured(NamedTuple):
         heads, dim = self.mean.shape
         window = min(window, self.held + 1)
         return heads * (4 * dim * (SINKS + 1) + window * (dim + STEP_BYTES)) + 4 * SINKS + 8
-
-
-def check_bits(bits: float) -> None:
-    if not isinstance(bits, Real) or not 1.5 <= float(bits) <= 5:
-        raise ValueError(f"bits must be a number from 1.5 to 5, not {bits!r}")
 
 
 def fingerprint(model: Any) -> Tensor:

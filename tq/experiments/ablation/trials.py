@@ -8,7 +8,6 @@ from torch import Tensor
 from tq.base import Quantizer
 from tq.baselines.snapkv import OBSERVED
 from tq.kv.centring import Centred
-from tq.kv.centring import CentredByChoice as CentredByChoice  # Programs import it from here.
 from tq.kv.method import Statistics
 from tq.kv.outliers import OutliersFirst
 from tq.kv.rope import Rope

@@ -12,6 +12,7 @@ import torch
 
 from tq.experiments.harness.origin import checksum
 from tq.kv.method import Method, maker_arguments
+from tq.kv.recipe import Recipe
 
 # What a constructor is told, if it asks, where there is no model to take these facts from.
 FACTS: dict[str, Any] = {"layer": 0, "heads": 1, "dtype": torch.float32, "rope": None}
@@ -44,6 +45,14 @@ def import_own(name: str) -> Any:
         where = getattr(module, "__file__", None) or module_name
         raise ValueError(f"method {name!r}: {where} defines no {attribute!r}")
     return getattr(module, attribute)
+
+
+def own_recipe(name: str) -> Recipe:
+    """The `Recipe` that `module:name` stands for, or one in which its method stores keys and values."""
+    if isinstance(own := import_own(name), Recipe):
+        return own
+    check_maker(name, own)
+    return Recipe(own, own)
 
 
 def construct(maker: Callable[..., Method], dim: int, seed: int, **facts: Any) -> Method:

@@ -37,7 +37,7 @@ from tq.experiments.llama_cpp.programs import (
     parse_perplexity,
 )
 from tq.experiments.llama_cpp.scoring import INTERLEAVED, predictions, scores
-from tq.experiments.methods import EXACT, FULL, bits_per_value, is_recipe, parse_recipe
+from tq.experiments.methods import EXACT, FULL, bits_per_value, recipe_for
 from tq.experiments.quality.experiment import Protocol, Quality
 from tq.kv.cache import TurboQuantCache
 
@@ -79,7 +79,7 @@ class LlamaCpp(Quality):
         return "llama.cpp on PATH, 4 GB of memory, 1 GB of temporary files and a 275 MB download."
 
     def check(self, name: str) -> None:
-        if name not in INTERLEAVED and (not is_recipe(name) or parse_recipe(name).evict):
+        if name not in INTERLEAVED and recipe_for(None, name).evict:
             raise ValueError(f"llama-cpp takes only recipes that keep every token, and not {name!r}")
 
     def cache(self, name: str) -> Cache:

@@ -19,8 +19,7 @@ from tq.experiments.harness.models import DEFAULT_MODEL, load_model
 from tq.experiments.harness.own_methods import naming_failures
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
-from tq.experiments.methods import FULL, is_recipe, parse_recipe
-from tq.experiments.profiles import is_fitted
+from tq.experiments.methods import recipe_for
 from tq.experiments.speed import machine, report
 from tq.experiments.speed.layer import LayerBench
 from tq.experiments.speed.model import ModelBench, random_llama
@@ -38,11 +37,7 @@ class Speed(Experiment):
         if not settings.device.startswith(("cpu", "cuda")):
             raise ValueError(f"speed can time a CPU or a CUDA GPU, not {settings.device}")
         for name in settings.methods:
-            if not is_recipe(name):
-                reason = "the plain caches are always timed" if name == FULL else "it is not a recipe"
-                reason = "it is fitted to one model, so give it to `decode`" if is_fitted(name) else reason
-                raise ValueError(f"speed cannot take the method {name!r}: {reason}")
-            if parse_recipe(name).evict:
+            if recipe_for(None, name).evict:
                 raise ValueError(
                     f"speed cannot take the method {name!r}: it evicts tokens from a prompt, and the caches "
                     "here are filled with random keys and values"

@@ -17,7 +17,7 @@ from tq.backends import Backend
 from tq.base import Quantizer
 from tq.experiments.harness.clock import now, race
 from tq.experiments.harness.settings import Settings
-from tq.experiments.methods import parse_recipe
+from tq.experiments.methods import recipe_for
 from tq.experiments.speed.memory import peak_above, settle
 from tq.experiments.speed.plan import TRIAL_LENGTH, Plan
 from tq.kv import attention
@@ -93,7 +93,7 @@ class LayerBench:
         self.scoring = Scoring(dim**-0.5)
 
     def _filled(self, name: str, length: int, backend: str = "auto") -> PackedLayer:
-        recipe = replace(parse_recipe(name), seed=self.settings.seed)
+        recipe = replace(recipe_for(None, name), seed=self.settings.seed)
         layer = PackedLayer(recipe, Backend(backend, self.query.device), rope=self.rope)
         while (left := length - layer.get_seq_length()) > 0:
             keys, values = self.keys[:, :, :left], self.values[:, :, :left]

@@ -25,7 +25,8 @@ from tq.kernels.cuda import attention, launch
 from tq.kernels.cuda.launch import GpuProperties
 from tq.kernels.cuda.prepare import Prepared
 from tq.kernels.dispatch import inner_quantizer
-from tq.kv.recipe import as_recipe, make_methods
+from tq.kv.names import as_recipe
+from tq.kv.recipe import make_methods
 from tq.kv.rope import Rope
 
 RECIPES = ("mse-2", "mse-3", "mse-4", "mse-8", "prod-4", "paper-3.5", "turbo3", "book-2", "book-3", "book-4")
