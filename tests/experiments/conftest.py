@@ -7,28 +7,28 @@ import pytest
 from huggingface_hub import constants
 
 from tests.experiments.hosts import Hosts, aim_hub_at
-from tq.experiments.fetch import sources
-from tq.experiments.fetch.files import Hub, Web
+from tq.experiments.fetch import cache, sources
 
 
 @pytest.fixture(autouse=True)
 def no_data_host(monkeypatch, tmp_path_factory):
     """Give each test an empty cache, and let it download data from 127.0.0.1 alone."""
     monkeypatch.setenv("TQ_CACHE", str(tmp_path_factory.mktemp("cache") / "tq"))
-    for kind in (Hub, Web):
 
-        def download(source, folder, real=kind.download):
-            if not source.url.startswith("http://127.0.0.1:"):
-                raise ConnectionError("no route")
-            return real(source, folder)
+    def transfer(file, url, output, pooch, real=cache._transfer):
+        if not url.startswith("http://127.0.0.1:"):
+            raise ConnectionError("no route")
+        real(file, url, output, pooch)
 
-        monkeypatch.setattr(kind, "download", download)
+    monkeypatch.setattr(cache, "_transfer", transfer)
 
 
 @pytest.fixture
 def hosts(tmp_path, monkeypatch):
-    """A server that stands in for the real hosts. Its `stock` changes a copy of the table of sources."""
-    monkeypatch.setattr(sources, "DATA_SETS", dict(sources.DATA_SETS))
+    """A server that stands in for the real hosts. Its `stock` changes the table of sources for one test."""
+    for path, file in list(sources.FILES.items()):
+        monkeypatch.setitem(sources.FILES, path, file)
+    monkeypatch.setattr("pooch.utils.LOGGER.handlers", [])  # Its stream would be an earlier test's.
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)

@@ -3,15 +3,13 @@
 import hashlib
 import re
 import zipfile
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
-from tq.experiments.fetch import sources
-from tq.experiments.fetch.files import Made, Web
+from tq.experiments.fetch import cache, sources
 
 
 def sha256(content):
@@ -40,26 +38,21 @@ class Hosts(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.sent = []  # Each download's file name, and the byte that it started from.
+        self.tokens = set()  # The Authorization headers that came.
         self.cut = set()  # The next download of each of these file names stops halfway.
 
     def stock(self, name, downloads, made=()):
         """Serve small contents in place of a data set's downloads, and pin those and what they must make."""
-        downloads, made = iter(downloads), iter(made)
-        served = {}
-
-        def stand_in(file):
-            if isinstance(file, Made):
-                return replace(file, inputs=tuple(map(stand_in, file.inputs)), sha256=sha256(next(made)))
-            if file.path not in served:
-                content, address = next(downloads), urlsplit(file.source.url).path
-                (path := self.folder / unquote(address)[1:]).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(content)
-                source = Web(self.url + address) if isinstance(file.source, Web) else file.source
-                served[file.path] = replace(file, sha256=sha256(content), size=len(content), source=source)
-            return served[file.path]
-
-        data_set = sources.DATA_SETS[name]
-        sources.DATA_SETS[name] = replace(data_set, files=tuple(map(stand_in, data_set.files)))
+        files = sources.FILES
+        for path, content in zip(sources.downloads(name), downloads, strict=False):
+            address = urlsplit(cache.address(files[path])).path
+            (served := self.folder / unquote(address)[1:]).parent.mkdir(parents=True, exist_ok=True)
+            served.write_bytes(content)
+            files[path] = files[path]._replace(
+                sha256=sha256(content), size=len(content), url=self.url + address
+            )
+        for path, content in zip(sources.DATA_SETS[name].files, made, strict=False):
+            files[path] = files[path]._replace(sha256=sha256(content))
 
     def file(self, name):
         (path,) = self.folder.rglob(name)
@@ -72,6 +65,7 @@ class Handler(BaseHTTPRequestHandler):
         if not path.is_file():
             return self.send_error(404)
         whole = path.read_bytes()
+        self.server.tokens.add(self.headers.get("Authorization"))
         start = int(re.match(r"bytes=(\d+)", self.headers.get("Range", "bytes=0"))[1])
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", len(whole) - start)

@@ -9,6 +9,7 @@ import matplotlib
 import torch
 
 from tq.experiments.experiment import EXPERIMENTS, Result, find
+from tq.experiments.fetch.cache import fill
 from tq.experiments.harness.processes import launched
 from tq.experiments.harness.settings import FLAGS, SCALES
 from tq.experiments.results import read_result, write_report, write_result
@@ -74,8 +75,6 @@ def _draw(paths: list[Path], out: Path, data: Path | None) -> None:
 
 
 def _fetch(names: list[str], scale: str) -> None:
-    from tq.experiments.fetch.command import fill  # Only a download needs pooch.
-
     print(fill(names, scale))
 
 

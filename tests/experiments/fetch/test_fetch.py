@@ -3,7 +3,6 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from io import BytesIO
 
 import numpy as np
@@ -13,9 +12,9 @@ from huggingface_hub import constants
 from tests.experiments.hosts import aim_hub_at, sha256, zipped
 from tq.experiments.__main__ import main
 from tq.experiments.distortion import Distortion
-from tq.experiments.fetch import cache, conversions, longbench_rows, sources
-from tq.experiments.fetch.files import Web
+from tq.experiments.fetch import cache, conversions, sources
 from tq.experiments.runner import run
+from tq.files import cache_folder
 
 WIKI = b" = Title = \n" * 1000
 NOVELS = [f"Novel {n}\n\nIt was “late”.\n".encode() for n in range(3)]
@@ -34,8 +33,8 @@ def stocked(hosts):
 
 def held():
     """The cache's files, but for its lock."""
-    files = (path for path in cache.folder().rglob("*") if path.is_file() and path.name != ".lock")
-    return {path.relative_to(cache.folder()).as_posix(): path.read_bytes() for path in files}
+    files = (path for path in cache_folder().rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(cache_folder()).as_posix(): path.read_bytes() for path in files}
 
 
 def failure(capsys, *names):
@@ -54,19 +53,32 @@ def npy(array):
 def test_the_command_gets_what_is_named_once_and_shows_licence_and_progress(stocked, capsys):
     assert main(["fetch", "needle"]) == 0
     out, err = capsys.readouterr()
-    assert out == f"{cache.folder()}\n" and err.index("Licence: public domain") < err.index("%|")
+    assert out == f"{cache_folder()}\n" and err.index("Licence: public domain") < err.index("%|")
     names = ["books/middlemarch.txt", "books/moby_dick.txt", "books/pride_and_prejudice.txt"]
     assert held() == dict(zip(names, NOVELS, strict=True))
     assert main(["fetch", "books", "quality"]) == 0
     assert held().keys() == {*names, "wikitext2/wiki.test.raw"} and len(stocked.sent) == 4
-    assert not list(cache.folder().parent.rglob("outside"))
+    assert not list(cache_folder().parent.rglob("outside"))
 
 
-def test_the_cache_is_the_users_unless_another_is_named(monkeypatch, tmp_path):
-    monkeypatch.setenv("TQ_CACHE", str(tmp_path / "mine"))
-    assert cache.folder() == tmp_path / "mine"
-    monkeypatch.setenv("TQ_CACHE", "")
-    assert "cache" in str(cache.folder()).lower() and "tq" in cache.folder().parts
+def test_the_users_token_goes_to_the_hub_alone(stocked, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    cache.fetch("books/*.txt")
+    assert stocked.tokens == {None}
+    cache.fetch("wikitext2/*")
+    assert "Bearer made-up" in stocked.tokens
+
+
+@pytest.mark.parametrize("name", ["longbench-all", "glove-200"])
+def test_a_download_has_the_usual_permissions_and_clears_what_a_kill_left(hosts, tmp_path, name):
+    hosts.stock(name, [b"content"])
+    (cache_folder() / ".partial").mkdir(parents=True)
+    (cache_folder() / ".partial/tmp1234").write_bytes(b"cont")
+    (path,) = sources.DATA_SETS[name].files
+    (tmp_path / "usual").touch()
+    assert cache.fetch(path)[0].stat().st_mode == (tmp_path / "usual").stat().st_mode
+    assert held() == {path: b"content"}
 
 
 def test_an_unknown_name_is_refused_before_any_download(stocked, capsys):
@@ -77,7 +89,7 @@ def test_an_unknown_name_is_refused_before_any_download(stocked, capsys):
 def test_a_corrupt_download_is_never_kept(stocked, capsys, name, file):
     good = stocked.file(file).read_bytes()
     stocked.file(file).write_bytes(bad := good[:-1] + b"!")
-    assert f"arrived with SHA-256 {sha256(bad)}, not the pinned {sha256(good)}" in failure(capsys, name)
+    assert f"expected {sha256(good)} but got {sha256(bad)}" in failure(capsys, name)
     assert not held()
     stocked.file(file).write_bytes(good)
     assert main(["fetch", name]) == 0
@@ -94,7 +106,7 @@ def test_a_file_damaged_in_the_cache_is_fetched_again(stocked):
 def test_after_an_interruption_only_unfinished_files_are_fetched(stocked, capsys):
     stocked.cut.add("2701-0.txt")
     assert "could not download" in failure(capsys, "books")
-    assert [name for name in held() if not name.startswith(".partial")] == ["books/middlemarch.txt"]
+    assert list(held()) == ["books/middlemarch.txt"]
     assert main(["fetch", "books"]) == 0
     assert [name for name, _ in stocked.sent] == ["145.txt", "2701-0.txt", "2701-0.txt", "1342-0.txt"]
     assert sorted(held().values()) == NOVELS
@@ -111,18 +123,16 @@ def test_a_dropped_download_from_the_hub_goes_on_within_the_file(stocked, monkey
 @pytest.mark.parametrize("name, file", [("longbench-all", "data.zip"), ("glove-200", "angular.hdf5")])
 def test_a_host_out_of_reach_is_one_line_whose_advice_works(hosts, monkeypatch, capfd, caplog, name, file):
     hosts.stock(name, [b"content"])
-    (download,) = sources.DATA_SETS[name].files
+    (path,) = sources.DATA_SETS[name].files
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     with socket.socket() as closed:  # It is bound and never listens, so it refuses every connection.
         closed.bind(("127.0.0.1", 0))
         aim_hub_at(url := f"http://127.0.0.1:{closed.getsockname()[1]}", monkeypatch)
-        if isinstance(download.source, Web):
-            moved = replace(download, source=Web(f"{url}/{file}"))
-            sources.DATA_SETS[name] = replace(sources.DATA_SETS[name], files=(moved,))
+        sources.FILES[path] = sources.FILES[path]._replace(url=f"{url}/{file}")
         line = failure(capfd, name)
-        assert f"could not download {url}/" in line and f"save it as {cache.folder() / download.path}" in line
+        assert f"could not download {url}/" in line and f"save it as {cache_folder() / path}" in line
         assert not caplog.records
-        (cache.folder() / download.path).write_bytes(b"content")
+        (cache_folder() / path).write_bytes(b"content")
         assert main(["fetch", name]) == 0
 
 
@@ -148,8 +158,9 @@ def embeddings(hosts):
     """Each of GraphRAG's tables has new vectors in every column, and a near repeat of the very first."""
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     fresh, tables = iter(np.eye(16)), []
-    for _, table in sources._TABLES:
-        columns = {name: [next(fresh), np.eye(16)[0] + 0.001] for name in sources._COLUMNS[table]}
+    for path in sources.downloads("graphrag"):
+        names = conversions.COLUMNS[path.removesuffix(".parquet").rpartition("-")[2]]
+        columns = {name: [next(fresh), np.eye(16)[0] + 0.001] for name in names}
         parquet.write_table(arrow.table(columns), buffer := BytesIO())
         tables.append(buffer.getvalue())
     hosts.stock("graphrag", tables, [expected := npy(np.eye(16, dtype="<f4")[:13])])
@@ -162,7 +173,7 @@ def test_a_run_resumes_on_the_same_bytes_from_the_cache_or_a_folder(
 ):
     (own := tmp_path / "data/vectors/openai_1536d_graphrag.f32.npy").parent.mkdir(parents=True)
     own.write_bytes(embeddings)
-    monkeypatch.setattr("tq.experiments.runner.write_report", lambda result, out: None)
+    monkeypatch.setattr("tq.experiments.runner.write_report", lambda results, out: None)
     before, after = (tmp_path / "data", None) if begun_with_data else (None, tmp_path / "data")
     first = run("distortion", "small", tmp_path / "out", methods="mse", data=before)
     assert len(held()) == (not begun_with_data)
@@ -184,12 +195,12 @@ def test_rows_are_found_by_content_and_any_difference_is_said(hosts, monkeypatch
     row = {"input": "Who?", "context": "Zoë did.", "answers": ["Zoë"], "length": 4}
     recorded = row | {"dataset": "hotpotqa_e", "language": "en", "all_classes": None}
     expected = (json.dumps(recorded | {"_id": "rebuilt-hotpotqa_e-7"}, ensure_ascii=False) + "\n").encode()
-    monkeypatch.setitem(longbench_rows.HASHES, "hotpotqa_e", {"7": longbench_rows.content_hash(row)})
+    monkeypatch.setitem(conversions.ROW_HASHES, "hotpotqa_e", {"7": conversions.content_hash(row)})
     other = row | {"input": "Why?"}
 
     def fetched(*rows):
         hosts.stock("longbench-rows", [official(rows)], [expected] * 5)
-        (cache.folder() / "longbench/rebuilt/hotpotqa_e.jsonl").unlink(missing_ok=True)
+        (cache_folder() / "longbench/rebuilt/hotpotqa_e.jsonl").unlink(missing_ok=True)
         return cache.fetch("*/hotpotqa_e.jsonl")[0].read_bytes(), capsys.readouterr().err
 
     content, said = fetched(other, row | {"context": "Zoe\u0308 did."})

@@ -11,18 +11,18 @@ from book.verdicts.evidence import command_of
 from tests.experiments.hosts import sha256, zipped
 from tq.course import recorded
 from tq.experiments.experiment import EXPERIMENTS, find
-from tq.experiments.fetch import cache, longbench_rows, sources
-from tq.experiments.fetch.files import Made
+from tq.experiments.fetch import cache, conversions, sources
+from tq.experiments.fetch.sources import FILES
 from tq.experiments.harness.origin import combined
-from tq.experiments.harness.settings import resolve
+from tq.experiments.harness.settings import Settings, resolve
+from tq.files import cache_folder
 
 ROOT = Path(__file__).parents[3]
-FILES = [file for data_set in sources.DATA_SETS.values() for file in data_set.files]
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("book/results/*.json")))
 def test_every_record_read_only_files_that_are_pinned(name):
-    result, pinned = recorded(name), {Path(file.path).name: file.sha256 for file in FILES}
+    result, pinned = recorded(name), {Path(path).name: file.sha256 for path, file in FILES.items()}
     if result["data"]:
         assert combined([pinned[file] for file in result["data"]["files"]]) == result["data"]["sha256"]
     # One record scores a novel, where its experiment would fetch WikiText.
@@ -30,18 +30,17 @@ def test_every_record_read_only_files_that_are_pinned(name):
 
 
 def test_every_download_is_pinned_by_a_whole_commit_and_checksum():
-    for file in FILES:
-        for download in file.inputs if isinstance(file, Made) else [file]:
-            assert re.fullmatch("[0-9a-f]{64}", download.sha256)
-            assert re.match("https://.*/[0-9a-f]{40}/|https://ann-benchmarks.com/", download.source.url)
+    for path in (path for name in sources.DATA_SETS for path in sources.downloads(name)):
+        assert re.fullmatch("[0-9a-f]{64}", FILES[path].sha256) and FILES[path].size
+        assert re.match("https://.*/[0-9a-f]{40}/|https://ann-benchmarks.com/", cache.address(FILES[path]))
 
 
-@pytest.mark.parametrize("scale", ["smoke", *sources.NEEDS])
+@pytest.mark.parametrize("scale", ["smoke", "small", "paper"])
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_an_experiment_asks_for_just_what_the_command_fetches_for_it(name, scale, monkeypatch):
     parquet = pytest.importorskip("pyarrow.parquet")
     pytest.importorskip("h5py")
-    monkeypatch.setattr(cache, "fetch_from", lambda name, files: None)
+    monkeypatch.setattr(cache, "_fetch_from", lambda name, files: None)
     monkeypatch.setattr("tq.experiments.data.longbench.read_rows", lambda files: {"qasper": []})
 
     class Shard:
@@ -51,9 +50,9 @@ def test_an_experiment_asks_for_just_what_the_command_fetches_for_it(name, scale
             self.num_rows = 10**6 // int(path.stem.rpartition("-")[2])
 
     monkeypatch.setattr(parquet, "read_metadata", Shard)
-    kind, pinned = find(name), {cache.folder() / file.path: file.sha256 for file in FILES}
+    kind, pinned = find(name), {cache_folder() / path: file.sha256 for path, file in FILES.items()}
     flags = {"methods": "mse"} if name in ("recall", "index-time", "search") else {}
-    asked = kind(resolve(name, scale, kind.defaults(scale), flags)).inputs()
+    asked = kind(Settings(**resolve(name, scale, kind.defaults(scale), flags))).inputs()
     assert [pinned[path] for path in asked] == sources.digests(name, scale)
 
 
@@ -62,7 +61,7 @@ def test_the_guide_lists_every_data_set():
     assert set(re.findall(r"(?m)^\| `([\w-]+)` \| `", guide)) == set(sources.DATA_SETS)
 
 
-@pytest.mark.parametrize("name", longbench_rows.HASHES)
+@pytest.mark.parametrize("name", conversions.ROW_HASHES)
 def test_the_recorded_rows_come_back_from_a_file_in_another_order_and_unicode_form(name, data, tmp_path):
     content = (data / f"longbench/rebuilt/{name}.jsonl").read_bytes()
     rows = [json.loads(line) | {"_id": "f00d"} for line in reversed(content.splitlines())]
@@ -70,5 +69,5 @@ def test_the_recorded_rows_come_back_from_a_file_in_another_order_and_unicode_fo
     (path := tmp_path / "data.zip").write_bytes(
         zipped({f"data/{name}.jsonl": "\n".join(map(json.dumps, rows))})
     )
-    (file,) = (file for file in FILES if file.path == f"longbench/rebuilt/{name}.jsonl")
-    assert sha256(file.convert(path)) == file.sha256
+    file = FILES[f"longbench/rebuilt/{name}.jsonl"]
+    assert sha256(getattr(conversions, file.convert)(*file.arguments, path)) == file.sha256

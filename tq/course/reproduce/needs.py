@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from tq.experiments.experiment import find
 from tq.experiments.fetch import sources
-from tq.experiments.fetch.files import Made
 from tq.experiments.harness.memory import footprint
 from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.settings import Settings

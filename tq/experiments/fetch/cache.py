@@ -1,121 +1,137 @@
 """The cache folder: laid out as a data folder, and holding only files whose checksums have been checked."""
 
 import hashlib
-import os
 import shutil
 import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
+import huggingface_hub
 from filelock import FileLock
+from huggingface_hub.utils import logging
 from tqdm import tqdm
 
-from tq.experiments.fetch import sources
-from tq.experiments.fetch.files import Download, File, Made
+from tq.experiments.experiment import EXPERIMENTS
+from tq.experiments.fetch import conversions
+from tq.experiments.fetch.sources import DATA_SETS, FILES, NEEDS, File
 from tq.experiments.harness.store import write_atomically
-
-
-def folder() -> Path:
-    """The folder that TQ_CACHE names, or else tq's place in the user's cache."""
-    import pooch
-
-    return Path(os.environ.get("TQ_CACHE") or pooch.os_cache("tq")).expanduser().absolute()
+from tq.files import cache_folder
 
 
 def fetch(pattern: str) -> list[Path]:
     """The table's files that match, as "books/*.txt", sorted. Those missing or damaged are fetched first."""
-    paths = []
-    for name, data_set in sources.DATA_SETS.items():
-        files = [file for file in data_set.files if fnmatchcase(file.path, pattern)]
-        if not all(map(_is_whole, files)):
-            fetch_from(name, files)
-        paths += [folder() / file.path for file in files]
-    if not paths:
+    found = []
+    for name, data_set in DATA_SETS.items():
+        paths = [path for path in data_set.files if fnmatchcase(path, pattern)]
+        if not all(map(_is_whole, paths)):
+            _fetch_from(name, paths)
+        found += [cache_folder() / path for path in paths]
+    if not found:
         raise FileNotFoundError(f"no source is pinned for {pattern}: give --data a folder that holds it")
-    return sorted(paths)
+    return sorted(found)
 
 
-def fetch_from(name: str, files: Sequence[File]) -> None:
-    """Show a data set's licence, and get those of `files` that the cache lacks."""
-    data_set = sources.DATA_SETS[name]
-    _say(f"{name}: {data_set.title}. Licence: {data_set.licence}.")
-    if all(map(_is_whole, files)):  # A full cache may then be read-only.
+def fill(names: Sequence[str], scale: str) -> Path:
+    """Fetch those data sets, and those that the named experiments read. Return the cache folder."""
+    wanted: list[str] = []
+    for name in names or EXPERIMENTS:
+        if name not in DATA_SETS and name not in EXPERIMENTS:
+            raise ValueError(
+                f"there is nothing named {name!r} to fetch: give an experiment, "
+                f"or one of {', '.join(DATA_SETS)}"
+            )
+        wanted += [name] if name in DATA_SETS else NEEDS[scale].get(name, ())
+    for name in dict.fromkeys(wanted):
+        _fetch_from(name, DATA_SETS[name].files)
+    return cache_folder()
+
+
+def _fetch_from(name: str, paths: Sequence[str]) -> None:
+    """Show a data set's licence, and get those of its `paths` that the cache lacks."""
+    print(f"{name}: {DATA_SETS[name].title}. Licence: {DATA_SETS[name].licence}.", file=sys.stderr)
+    if all(map(_is_whole, paths)):  # A full cache may then be read-only.
         return
-    folder().mkdir(parents=True, exist_ok=True)
+    cache_folder().mkdir(parents=True, exist_ok=True)
     # Under a launcher every process comes here. One downloads, and the others wait and then find the files.
-    with FileLock(folder() / ".lock"):
-        for file in files:
-            _get(file)
+    with FileLock(cache_folder() / ".lock"):
+        for path in paths:
+            _get(path)
 
 
-def _get(file: File) -> Path:
-    path = folder() / file.path
-    if not _is_whole(file):
-        if path.exists():
-            _say(f"{path} does not have its pinned checksum, and will be replaced")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(file, Download):
-            _download(file, path)
-        else:
-            _make(file, path)
-    return path
+def _get(path: str) -> Path:
+    file, target = FILES[path], cache_folder() / path
+    if not _is_whole(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (_make if file.inputs else _download)(file, target)
+    return target
 
 
-def _download(file: Download, path: Path) -> None:
-    # The file takes its place only once it is checked, so a kill at any moment leaves nothing that is read.
-    staging, url = folder() / ".partial" / file.sha256[:16], file.source.url
-    staging.mkdir(parents=True, exist_ok=True)
-    _say(f"downloading {tqdm.format_sizeof(file.size, 'B')} from {url}")
+def _download(file: File, target: Path) -> None:
+    import pooch  # An experiment that reads no data runs without it.
+
+    url, staging = address(file), cache_folder() / ".partial"
     try:
-        arrived = file.source.download(staging)
+        arrived = pooch.retrieve(url, file.sha256, target.name, staging, downloader=partial(_transfer, file))
+        Path(arrived).replace(target)
     except Exception as error:  # The clients raise their HTTP libraries' errors, which vary by version.
         raise OSError(
             f"could not download {url}. Repeat the command to go on, or get that file elsewhere and save it "
-            f"as {path}. The cause: {error}"
+            f"as {target}. The cause: {error}"
         ) from error
-    if (found := _sha256(arrived)) == file.sha256:
-        arrived.replace(path)
-    shutil.rmtree(staging)
-    if found != file.sha256:
-        raise OSError(
-            f"{url} arrived with SHA-256 {found}, not the pinned {file.sha256}, and was deleted. Repeat the "
-            "command. If that happens again, the source has changed or something on the way alters it"
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)  # With it goes whatever a killed process left there.
+
+
+def address(file: File) -> str:
+    """Where a download comes from. For the Hub that depends on HF_ENDPOINT."""
+    return huggingface_hub.hf_hub_url(**file.hub) if file.hub else file.url
+
+
+def _transfer(file: File, url: str, output: str, _: object) -> None:
+    """Pooch's downloader. The Hub's own client knows the user's token, and resumes a dropped connection."""
+    import pooch
+
+    Path(output).unlink()  # Only its owner could read the file that pooch has made, and a cache is shared.
+    if not file.hub:
+        # Pooch's own bar would stay open after a failure, on the error's line.
+        with tqdm(total=file.size, unit="B", unit_scale=True, leave=False) as bar:
+            return pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16)(url, output, None)
+    # The client would log two lines at each retry, and so bury the one that says what to do.
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        Path(huggingface_hub.hf_hub_download(**file.hub, local_dir=Path(output).parent / "hub")).replace(
+            output
         )
+    finally:
+        logging.set_verbosity(verbosity)
 
 
-def _make(file: Made, path: Path) -> None:
-    content = file.convert(*map(_get, file.inputs))
+def _make(file: File, target: Path) -> None:
+    content = getattr(conversions, file.convert)(*file.arguments, *map(_get, file.inputs))
     if (found := hashlib.sha256(content).hexdigest()) != file.sha256:
-        problem = f"{file.path} came out with SHA-256 {found}, where the book's records used {file.sha256}"
+        problem = f"{target.name} came out with SHA-256 {found}, where the book's records used {file.sha256}"
         if file.confirmed:
             raise ValueError(f"{problem}. Its downloads are whole, so the fault is in tq's conversion")
-        _say(f"warning: {problem}. A run on it will have another data checksum, and may score differently")
-    write_atomically(path, content)
-    for used in file.inputs:
-        if used.path.startswith(sources.TEMPORARY):
-            (folder() / used.path).unlink()
+        effect = "A run on it will have another data checksum, and may score differently"
+        print(f"warning: {problem}. {effect}", file=sys.stderr)
+    write_atomically(target, content)
+    for path in file.inputs:
+        if path.startswith("downloads/"):  # Nothing else is made from these.
+            (cache_folder() / path).unlink()
 
 
-def _is_whole(file: File) -> bool:
-    path = folder() / file.path
-    if not path.is_file():
+def _is_whole(path: str) -> bool:
+    if not (target := cache_folder() / path).is_file():
         return False
-    status = path.stat()
-    return _remembered_sha256(path, (status.st_ino, status.st_size, status.st_ctime_ns)) == file.sha256
+    status = target.stat()
+    return _sha256(target, (status.st_ino, status.st_size, status.st_ctime_ns)) == FILES[path].sha256
 
 
 @lru_cache(maxsize=256)
-def _remembered_sha256(path: Path, version: tuple[int, ...]) -> str:
+def _sha256(path: Path, version: tuple[int, ...]) -> str:
     """A run asks for its files several times, and some take seconds to read. `version` changes with them."""
-    return _sha256(path)
-
-
-def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

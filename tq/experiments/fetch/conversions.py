@@ -3,12 +3,16 @@
 An archive is never extracted: one member is read by its name, so nothing in it can choose a path.
 """
 
+import hashlib
+import json
 import re
+import unicodedata
 import zipfile
-from collections.abc import Sequence
+from importlib.resources import files
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +20,17 @@ from tq.experiments.experiment import optional
 
 _NOVEL = re.compile(
     r"\*\*\* START OF .*\n\s*(?:Produced by .*\n)?(?P<text>(?s:.*?))\nEnd of (?:the )?Project Gutenberg"
+)
+# The columns of embeddings in each kind of GraphRAG's tables. A file's name ends in its kind.
+COLUMNS = {
+    "entities": ("description_embedding",),
+    "community_reports": ("full_content_embedding", "summary_embedding", "title_embedding"),
+    "text_units": ("text_embedding",),
+}
+# The recorded rows of each LongBench file, in order, under the number that a row's id ends in. Their texts
+# have terms of their own, so only a hash of each is kept.
+ROW_HASHES: dict[str, dict[str, str]] = json.loads(
+    files(__package__).joinpath("longbench_rows.json").read_text(encoding="utf-8")
 )
 
 
@@ -40,11 +55,11 @@ def glove(name: str, rows: int, archive: Path) -> bytes:
     return _npy(vectors.astype("<f2", order="F"))
 
 
-def distinct_embeddings(columns: Sequence[Sequence[str]], *tables: Path) -> bytes:
+def distinct_embeddings(*tables: Path) -> bytes:
     """Each Parquet table's columns of unit vectors, less near repeats, as a float32 .npy file."""
     parquet, rows = optional("pyarrow.parquet"), []
-    for table, names in zip(tables, columns, strict=True):
-        for name in names:
+    for table in tables:
+        for name in COLUMNS[table.stem.rpartition("-")[2]]:
             rows += parquet.read_table(table, columns=[name])[name].to_pylist()
     vectors = np.array(rows, "<f4")
     # In float64, rounding cannot move a pair across the threshold on another machine.
@@ -56,3 +71,42 @@ def distinct_embeddings(columns: Sequence[Sequence[str]], *tables: Path) -> byte
 def _npy(array: np.ndarray) -> bytes:
     np.save(buffer := BytesIO(), array, allow_pickle=False)
     return buffer.getvalue()
+
+
+def content_hash(row: dict[str, Any]) -> str:
+    """A hash of a row's question and context that ignores white space and how accents are encoded."""
+    texts = ["".join(_composed(row[field]).split()) for field in ("input", "context")]
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()
+
+
+def longbench_rows(name: str, archive: Path) -> bytes:
+    """The listed rows of data/NAME.jsonl in the benchmark's data.zip, written as the records read them."""
+    official: dict[str, dict[str, Any]] = {}
+    for row in map(json.loads, member(f"data/{name}.jsonl", archive).splitlines()):
+        official.setdefault(content_hash(row), row)
+    if missing := [number for number, wanted in ROW_HASHES[name].items() if wanted not in official]:
+        raise ValueError(
+            f"LongBench's {name}.jsonl lacks {len(missing)} of the {len(ROW_HASHES[name])} recorded rows "
+            f"(the first is number {missing[0]}), so that run cannot be repeated. Give --data rows of your "
+            "own, or run --scale paper"
+        )
+    lines = []
+    for number, wanted in ROW_HASHES[name].items():
+        row = official[wanted]
+        recorded = {
+            "input": _composed(row["input"]),
+            "context": _composed(row["context"]),
+            "answers": row["answers"],
+            "length": row["length"],
+            "dataset": name,
+            "language": "en",
+            "all_classes": None,
+            "_id": f"rebuilt-{name}-{number}",
+        }
+        lines.append(json.dumps(recorded, ensure_ascii=False) + "\n")
+    return "".join(lines).encode()
+
+
+def _composed(text: str) -> str:
+    """The recorded prompts are in Unicode's composed form, and the official ones need not be."""
+    return unicodedata.normalize("NFC", text)
