@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # On a machine with a GPU, "Reproduce it yourself" would otherwise begin a long run and fetch its data.
 export TQ_AUTO_SCALE := smoke
 
-.PHONY: book pdf labs scoreboard test test-all test-quick test-site lint test-colab setup repository clean
+.PHONY: book pdf labs scoreboard test test-all test-quick test-site lint test-colab gpu gpu-tests gpu-speed setup repository clean
 # The targets share two cores, and chapter 7 takes timings.
 .NOTPARALLEL:
 
@@ -62,6 +62,17 @@ test-colab: setup .venv-colab/installed.stamp
 	$(COLAB)/python -m pip list --local
 	$(COLAB)/python -m pytest tests/kv tests/course tests/experiments/test_planner.py tests/kernels/test_compiles_for_colab.py
 	$(COLAB)/python -m pytest -p nbval.plugin $(NBVAL) notebooks/06_real_model.ipynb
+
+# These install nothing and need no network. The PATH above makes `python3` that of .venv, if there is one.
+OUT ?= runs/gpu
+gpu:
+	@$(MAKE) --keep-going gpu-tests gpu-speed
+
+gpu-tests:
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m cuda -n auto --maxschedchunk=1 --tb=short --record="$(OUT)/gpu-tests.jsonl"
+
+gpu-speed:
+	$(PYTHON) -m tq.experiments speed --scale gpu --device cuda --out "$(OUT)"
 
 setup: .venv/tools.stamp .venv/model.stamp
 

@@ -5,15 +5,55 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--record", type=Path, help="add each test's outcome to this file. It needs a GPU")
+
+
 def pytest_configure(config):
+    if config.option.record and not hasattr(config, "workerinput"):  # xdist's workers report to this one.
+        from tests.device.record import Recorder
+
+        config.pluginmanager.register(Recorder(config.option.record))
     config.addinivalue_line("markers", "cuda: needs a GPU, and skips without one")
     config.addinivalue_line("markers", "slow: is left out of `make test-quick`")
     config.addinivalue_line("markers", "sweep: tries every case of a kind, and only `make test-all` runs it")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m cuda` imports only the files that have such tests. The others need more packages."""
+    if config.option.markexpr == "cuda":
+        files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+        if not any(x.match("test_cuda*.py") or b"pytest.mark.cuda" in x.read_bytes() for x in files):
+            return True
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda"):  # A test that passes on the fallback proves nothing.
+            item.add_marker(pytest.mark.filterwarnings("error:tq is using plain PyTorch"))
+    items.sort(key=lambda item: "the_last_split" not in item.name)  # Only a GPU can show that race.
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Each worker takes up to 1 GiB of the card for CUDA itself and its tensors, and one test 4 GiB more."""
+    if config.option.record and torch.cuda.is_available():
+        free_gib = torch.cuda.mem_get_info()[0] // 2**30
+        return max(1, min(16, len(os.sched_getaffinity(0)), free_gib - 5))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+def pytest_runtest_logfinish():
+    """After an illegal memory access every later test in a process would fail, so let xdist start another."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture(autouse=True)

@@ -271,7 +271,8 @@ def test_on_a_pretend_gpu(tmp_path):
 @pytest.mark.cuda
 def test_on_a_gpu(tmp_path):
     across_devices(tmp_path / "index")
-    assert recall(filled(X, device="cuda").search(QUERIES, 5)[1], X, QUERIES) == 1
+    index = filled(X, device="cuda", backend="triton")  # By name, so that falling back is an error.
+    assert recall(index.search(QUERIES, 5)[1], X, QUERIES) == 1
 
 
 @pytest.mark.slow

@@ -11,14 +11,15 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from transformers import DynamicCache
 
 import tq
 from tests.kernels.contract import (
     CASES,
-    append,
     case_id,
     check_attend,
     check_encode,
+    check_output,
     core_encode,
     decode_then_attend,
     make_case,
@@ -27,10 +28,7 @@ from tests.kernels.contract import (
 from tests.kv.helpers import feed, relative_error
 from tests.profile.fitted import fitted
 from tests.tiny import tiny_model, tokens
-from tq.backends import Backend
 from tq.base import Quantizer
-from tq.kv.layer import PackedLayer
-from tq.kv.names import as_recipe
 from tq.kv.scoring import Scoring
 from tq.profile.allocation import transform_code
 from tq.profile.bases import Basis
@@ -40,12 +38,29 @@ triton = pytest.importorskip("triton")
 
 from tests.kernels.without_gpu import compiling_for, triton_on_the_cpu  # noqa: E402
 from tq.kernels import cuda  # noqa: E402
-from tq.kernels.cuda import attention, counts, launch, prepare  # noqa: E402
+from tq.kernels.cuda import attention, counts, encoding, launch, prepare  # noqa: E402
 from tq.kernels.cuda.launch import GpuProperties  # noqa: E402
 
-CPU = torch.device("cpu")
 HALF, BRAIN = torch.float16, torch.bfloat16
 T4_SHARED_BYTES = 65_536
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("recipe", ["mse-4", "book-3"])
+def test_the_last_split_to_finish_sees_all_the_others(recipe, tokens=20_000, launches=2000):
+    """Programs race only on a GPU. The queries alternate, so that stale sums in reused memory would show."""
+    options = {"centre": True, "rope": make_rope(32)} if recipe == "book-3" else {}
+    case = make_case(recipe, tokens=tokens, dtype=HALF, device="cuda", **options)
+    queries = 4 * case.query, -4 * case.query  # A few tokens get most of the weight, so every split matters.
+    expected = [cuda.attend(query, case.context, None, 0.17) for query in queries]
+    check_output(expected[0], case._replace(query=queries[0]), 2e-2)
+    outputs = [cuda.attend(queries[i % 2], case.context, None, 0.17) for i in range(launches)]
+    assert [i for i, output in enumerate(outputs) if not torch.equal(output, expected[i % 2])] == []
+
+
+def sweep(cases):
+    """Each case is one argument, or a tuple of several."""
+    return [pytest.param(*(x if isinstance(x, tuple) else [x]), marks=pytest.mark.sweep) for x in cases]
 
 
 def trellis(states, dim, seed):
@@ -77,6 +92,13 @@ OWN_CASES = [
     {**SMALL, "heads": (20, 1), "tokens": 9},
 ]
 
+SAMPLE = [
+    {**SMALL, "recipe": "mse-4", "tokens": 140},
+    {**SMALL, "recipe": "book-3", "centre": True, "rope": make_rope(32), "sinks": 2, "padding": [9]},
+    {**SMALL, "recipe": "prod-6", "dims": (50, 33), "dtype": BRAIN},
+    {"recipe": "paper-3.5", "heads": (2, 1), "sinks": 2, "window": 3, "sliding": 8, "queries": 3},
+]
+
 
 def name(case):
     return re.sub(r"Rope\(.*?\), interleaved=\w+\)", "rope", re.sub(r"functools.*>, ", "", case_id(case)))
@@ -97,7 +119,7 @@ def encodes(device, **case):
     check_encode(cuda.encode, device=device, **case)
 
 
-@pytest.mark.parametrize("case", CASES + OWN_CASES, ids=name)
+@pytest.mark.parametrize("case", SAMPLE + sweep(CASES + OWN_CASES), ids=name)
 def test_attention_on_codes_equals_decode_then_attend(run, case):
     run(attends, **case)
 
@@ -106,7 +128,7 @@ ENCODING = ("recipe", "dims", "centre", "rope", "dtype")
 ENCODED = {name(c): c for c in ({k: v for k, v in case.items() if k in ENCODING} for case in CASES)}
 
 
-@pytest.mark.parametrize("case", [*ENCODED.values(), *OWN_CASES[-3:-1]], ids=name)
+@pytest.mark.parametrize("case", SAMPLE[1:3] + sweep([*ENCODED.values(), *OWN_CASES[-3:-1]]), ids=name)
 def test_encoding_equals_the_reference(run, case):
     slow = "trellis" in str(case) or "book" in str(case)  # the interpreter takes a second for eight searches
     run(encodes, **{**case, "batch": 2, "heads": (2, 2), "tokens": 5 if slow else 20})
@@ -158,7 +180,7 @@ T4_CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", T4_CASES, ids=name)
+@pytest.mark.parametrize("case", T4_CASES[1:3] + sweep(T4_CASES[:1] + T4_CASES[3:]), ids=name)
 def test_the_paths_that_a_t4_takes(run, case):
     in_registers = not {"centre", "queries"} & case.keys()
     run(partial(without_tensor_cores, function=attends, in_registers=in_registers), **SMALL | case)
@@ -182,7 +204,7 @@ def spreads_nan(device, recipe, dtype):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "dtype"), [("prod-3", torch.float32), ("book-2", HALF), ("turbo4", BRAIN)]
+    ("recipe", "dtype"), [("prod-3", torch.float32), *sweep([("book-2", HALF), ("turbo4", BRAIN)])]
 )
 def test_nan_in_a_key_value_or_query_reaches_its_own_head_alone(run, recipe, dtype):
     run(spreads_nan, recipe=recipe, dtype=dtype)
@@ -280,6 +302,7 @@ def decodes_in_two_launches(device, recipe, dtype):
                 if backend == "triton" and t > 10:  # The first step also makes the kernels' tables.
                     assert launches == ["prepare_kernel", "attention_kernel"]
             outputs.append(step.attend(-q, scoring))  # As a layer does that shares these keys and values.
+        assert cache.packed[0].path == backend
         results[backend] = torch.cat(outputs).float(), cache.nbytes, cache.packed[0].history.values.recent
     (ours, size, window), expected = results.values()
     assert relative_error(ours, expected[0]) < (1e-4 if dtype == torch.float32 else 1e-2)
@@ -323,7 +346,7 @@ def test_what_the_kernels_do_not_take_is_named():
         ("32 states", replace(plain, stages=(replace(plain.stages[0], taps=TAPS[64]),)), plain, HALF),
     ):
         with pytest.raises(NotImplementedError, match=reason):
-            cuda.check_supported(keys, values, dtype, CPU)
+            cuda.check_supported(keys, values, dtype, torch.device("cpu"))
 
 
 def test_rows_outside_the_buffer_are_refused():
@@ -386,11 +409,9 @@ def test_a_loop_is_counted_from_its_first_instruction_to_its_branch():
 @pytest.mark.parametrize(
     ("capability", "recipe", "dim", "dtype"),
     [
-        (75, "book-4", 256, HALF),
-        (75, "prod-8", 256, torch.float32),
         (80, "mse-4", 128, BRAIN),
-        (80, "paper-3.5", 80, HALF),
-        (90, "book-3", 128, BRAIN),
+        *sweep([(75, "book-4", 256, HALF), (75, "prod-8", 256, torch.float32)]),
+        *sweep([(80, "paper-3.5", 80, HALF), (90, "book-3", 128, BRAIN)]),
     ],
 )
 def test_the_kernels_compile_and_fit(compiled, capability, recipe, dim, dtype):
@@ -409,6 +430,7 @@ def byte_scales(dim, seed):
     return transform_code(basis, [0] * 8 + [2] * (dim - 72) + rest, torch.zeros(1, dim), seed).quantizer
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("capability", "dim"), [(75, 256), (90, 192)])
 def test_the_layout_of_a_fast_recipe_compiles(compiled, capability, dim):
     recipe = tq.Recipe(byte_scales, byte_scales)
@@ -437,33 +459,48 @@ def test_no_length_batch_or_option_compiles_a_kernel_again(compiled):
     assert [name for name in first if larger_group[name] is not first[name]] == ["attention_kernel"]
 
 
+def smollm(name, dtype):
+    """A layer with SmolLM2-135M's heads on the GPU, a recipe for it, and the backend of its attention."""
+    shape = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "hidden_size": 72}
+    model, profile = fitted(num_hidden_layers=1, **shape)
+    recipe = profile.recipe(3, name == "fast-3") if name in ("fast-3", "fitted-3") else name
+    return deepcopy(model).to("cuda", dtype), recipe, "torch" if name == "fitted-3" else "triton"
+
+
 @pytest.mark.cuda
-@pytest.mark.parametrize("recipe", ["mse-4", "paper-3.5", "book-3"])
-def test_a_decode_step_never_waits_for_the_gpu(recipe):
-    layer = PackedLayer(as_recipe(recipe), Backend("triton", torch.device("cuda")), rope=make_rope(32))
-    x = torch.randn(2, 2, 200, 64, device="cuda", dtype=HALF)
-    mask = torch.ones(2, 1, 1, 200, dtype=torch.bool, device="cuda")
-    append(layer, x[:, :, :100], x[:, :, :100])
+@pytest.mark.parametrize("dtype", [HALF, BRAIN, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["fast-3", "fitted-3", "paper-3.5", "book-3"])
+def test_a_padded_conversation_equals_the_general_path(name, dtype):
+    model, recipe, path = smollm(name, dtype)
+    ids, sizes, mask = tokens(56, batch=2).cuda(), [50, 1, 1, 3, 1], torch.ones(2, 56, dtype=torch.long)
+    mask[0, :3] = 0
+    caches = [tq.TurboQuantCache(model, recipe, backend) for backend in ("triton", "torch")]
+    with patch.object(encoding, "launch", wraps=encoding.launch) as encoder:
+        ours, general, exact = (
+            feed(model, cache, ids, sizes, mask.cuda())[:, 50:] for cache in (*caches, DynamicCache())
+        )
+    assert encoder.called and [cache.backend for cache in caches] == [path, "torch"]
+    # The two paths differ by rounding alone, which is small beside what compression loses.
+    assert relative_error(ours, general) < 0.2 * relative_error(general, exact) + 2 * torch.finfo(dtype).eps
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["fast-3", "fitted-3", "mse-4", "paper-3.5", "book-3"])
+def test_a_decode_step_never_waits_for_the_gpu(name, length=200):
+    model, recipe, path = smollm(name, HALF)
+    cache = tq.TurboQuantCache(model, recipe, "triton")
+    x = torch.randn(2, 9, length, 64, generator=torch.Generator().manual_seed(0)).to("cuda", HALF)
+    mask = torch.ones(2, 1, 1, length, dtype=torch.bool, device="cuda")
+    cache.update(x[:, :3, :100], x[:, 3:6, :100], 0)[0].attend(x[:, :, :100], Scoring(0.1))
     try:
-        for t in range(100, 200):  # the buffers move on the way
+        for t in range(100, length):  # The buffers move on the way.
             token = x[:, :, t : t + 1]
-            scoring = Scoring(0.1, mask[..., : t + 1])
-            output = layer.attend(token, layer.store(token, token, token, scoring), scoring)
-            torch.cuda.set_sync_debug_mode("error")  # the first step has compiled the kernels
+            step = cache.update(token[:, :3], token[:, 3:6], 0)[0]
+            output = step.attend(token, Scoring(0.1, mask[..., : t + 1]))
+            torch.cuda.set_sync_debug_mode("error")  # The first step has compiled and checked the kernels.
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert output.isfinite().all() and layer.path == "triton"
-
-
-@pytest.mark.cuda
-def test_the_last_split_to_finish_sees_all_the_others():
-    """Programs race only on a GPU. The queries alternate, so that stale sums in reused memory would show."""
-    query, context, *_ = make_case("mse-4", tokens=20_000, dtype=HALF, device="cuda")
-    queries = query, -query
-    expected = [cuda.attend(q, context, None, 0.17) for q in queries]
-    assert all(
-        torch.equal(cuda.attend(queries[i % 2], context, None, 0.17), expected[i % 2]) for i in range(2000)
-    )
+    assert output.isfinite().all() and cache.backend == path
 
 
 @pytest.mark.cuda

@@ -14,7 +14,7 @@ from tests.kernels.contract import make_case, make_rope
 from tests.kv.helpers import feed, relative_error
 from tests.profile.fitted import fitted
 from tests.tiny import tiny_model, tokens
-from tq.kv.recipe import as_recipe
+from tq.kv.names import as_recipe
 
 triton = pytest.importorskip("triton")
 

@@ -171,11 +171,11 @@ def test_nothing_is_left_on_the_cpu(recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_gpu_loses_as_much_as_the_cpu(recipe, dtype):
     errors, sizes = [], [64] + [1] * 32
-    for device in ("cpu", "cuda"):
+    for device, backend in (("cpu", "torch"), ("cuda", "auto")):
         model, ids = tiny_model(dtype=dtype).to(device), tokens(96, batch=4).to(device)
-        cache = tq.TurboQuantCache(model, recipe)
+        cache = tq.TurboQuantCache(model, recipe, backend)
         errors.append(relative_error(feed(model, cache, ids, sizes), feed(model, DynamicCache(), ids, sizes)))
-    assert all(x.is_cuda for x in reachable(cache))
+    assert cache.backend == "triton" and all(x.is_cuda for x in reachable(cache))
     assert errors[1] == pytest.approx(errors[0], rel=0.25)
 
 

@@ -245,6 +245,7 @@ def across_devices(path):
     assert torch.equal(go_on(model, back), expected)
     # The first call copies the tables to the device, which the pretend GPU forbids in a one-token step.
     assert relative_error(go_on(there, loaded, (38, 1, 1)).cpu(), expected) < 0.02
+    return loaded.backend
 
 
 def test_to_a_pretend_gpu_and_back(path):
@@ -254,7 +255,7 @@ def test_to_a_pretend_gpu_and_back(path):
 
 @pytest.mark.cuda
 def test_to_a_gpu_and_back(path):
-    across_devices(path)
+    assert across_devices(path) == "triton"
 
 
 @pytest.mark.parametrize("recipe", ["book-3", "compact-3", "paper-2.5"])
