@@ -16,6 +16,8 @@ execute:
   stderr_output: warn
 
 html:
+  # Where the site is published, for the links in downloads. Empty means the repository's GitHub Pages, if any.
+  baseurl: ""
   favicon: book/_static/favicon.svg
 
 parse:

@@ -1,4 +1,7 @@
-"""Installing as a reader does: by a chapter's set-up cell, from a git address or from the wheel."""
+"""Installing as a reader does: by a chapter's set-up cell from a git address, or from a source archive.
+
+`make test-colab` shows that a download's set-up cell installs the package, and that the book runs on it.
+"""
 
 import os
 import re
@@ -12,6 +15,8 @@ from pathlib import Path
 
 import nbformat
 import pytest
+
+from book._ext.standalone import setup_source
 
 ROOT = Path(__file__).parents[1]
 
@@ -46,7 +51,7 @@ def repository(tmp_path_factory):
     """A git repository of the working tree's package, uncommitted changes included."""
     folder = tmp_path_factory.mktemp("repository")
     for name in ("tq", "book"):
-        shutil.copytree(ROOT / name, folder / name)
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
@@ -108,23 +113,19 @@ def test_setup_cell_installs_from_git_and_the_readme_example_runs_with_no_restar
     assert done.stdout.strip()
 
 
-def test_wheel_installs_and_runs_the_readme_example(python, wheel):
-    installed = python("-m", "pip", "install", wheel)
-    assert installed.returncode == 0, installed.stderr
-    done = python("-c", readme_example())
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.strip()
+def test_a_downloads_setup_cell_is_silent_beside_its_own_tq_and_warns_of_another(python, tmp_path):
+    (tmp_path / "cell.py").write_text(setup_source())
+    assert python("cell.py").stdout.startswith("Installing")
+    assert python("cell.py").stdout == ""
+    (installed,) = tmp_path.glob("env/lib/python*/site-packages/tq")
+    (installed / "course/labs/marking.py").write_text("# an older version")
+    assert "not the one that this notebook came with" in python("cell.py").stdout
 
 
-def test_wheel_installs_the_planners_command(python, wheel):
-    assert python("-m", "pip", "install", wheel).returncode == 0
-    done = python("-m", "tq.plan", "HuggingFaceTB/SmolLM2-135M-Instruct", "--memory=1GB", "--methods=q4_0")
-    assert "134,515,008 parameters" in done.stdout, done.stderr
-
-
-def test_wheel_holds_the_sample_text_and_the_recorded_results(wheel):
+def test_wheel_holds_the_sample_text_and_the_recorded_results_but_no_labs_solution(wheel):
     expected = {f"tq/course/results/{path.name}": path for path in ROOT.glob("book/results/*.*")}
     expected["tq/experiments/data/sample.txt"] = ROOT / "tq/experiments/data/sample.txt"
     with zipfile.ZipFile(wheel) as archive:
         for name, path in expected.items():
             assert archive.read(name) == path.read_bytes()
+        assert [name for name in archive.namelist() if b"BEGIN SOLUTION" in archive.read(name)] == []

@@ -12,12 +12,13 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 ROOT = Path(__file__).parents[1]
 GITHUB = "https://github.com/OWNER/NAME"
+DOWNLOAD = "_build/html/_sources/notebooks/page.ipynb"
 
 PLOT = """# @title Plot: a dot
 from base64 import b64decode
 from IPython.display import Image, Markdown, display
 png = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
-display(Image(b64decode(png), alt='A "dot" <here>'), Markdown("> **Figure 1.1.** A dot."))
+display(Image(b64decode(png), metadata={"alt": 'A "dot" <here>'}), Markdown("> **Figure 1.1.** A dot."))
 display(Markdown("| $d$ |\\n|---|\\n| 64 |"))"""
 SLIDE = {"tags": ["remove-cell"], "slideshow": {"slide_type": "slide"}}
 
@@ -47,7 +48,7 @@ def build_one_page(book, figure="1.1", text="See Figure 1.1."):
     for chapter in book.glob("notebooks/*.ipynb"):
         chapter.unlink()
     cells = [
-        new_markdown_cell("# Page\n\n<details><summary>Solution</summary>\n\n$x^2$\n\n</details>"),
+        new_markdown_cell("# A page's title\n\n<details><summary>Solution</summary>\n\n$x^2$\n\n</details>"),
         new_markdown_cell(f"**Exercise 1.1.** {text}"),
         new_code_cell(PLOT, metadata={"tags": ["hide-input"]}),
         new_code_cell("# @title Solution to Exercise 1.1\nprint(6 * 7)", metadata={"tags": ["hide-cell"]}),
@@ -128,20 +129,19 @@ def test_page_has_alt_text_named_folds_and_maths_but_no_outside_link_without_an_
     assert r"\(a&lt;b\)" in deck and 'alt="A &quot;dot&quot; &lt;here&gt;"' in deck
 
 
-def test_a_slide_that_names_a_missing_figure_fails_the_build(book, capfd):
+def test_a_slide_or_a_mention_that_names_something_missing_fails_the_build(book, capfd):
     with pytest.raises(subprocess.CalledProcessError):
-        build_one_page(book, figure="1.2")
-    assert "shows Figure 1.2, which does not exist" in "".join(capfd.readouterr())
+        build_one_page(book, figure="1.2", text="Use Lemma 1.7.")
+    printed = "".join(capfd.readouterr())
+    assert "WARNING: a slide of notebooks/page shows Figure 1.2, which does not exist" in printed
+    assert "WARNING: notebooks/page.html: Lemma 1.7 is mentioned, but does not exist" in printed
 
 
-def test_a_mention_of_a_missing_lemma_fails_the_build(book, capfd):
-    with pytest.raises(subprocess.CalledProcessError):
-        build_one_page(book, text="Use Lemma 1.7.")
-    assert "Lemma 1.7 is mentioned, but does not exist" in "".join(capfd.readouterr())
-
-
-def test_buttons_appear_once_the_address_is_set(book):
+def test_buttons_appear_and_downloads_link_to_the_site_once_the_address_is_set(book):
     set_address(book, GITHUB + ".git").check_returncode()
-    html = build_one_page(book)
+    html = build_one_page(book, text="See [the title](page.ipynb#a-pages-title).")
+    (link,) = re.findall(r"https://[^)]+", nbformat.read(book / DOWNLOAD, as_version=4).cells[1].source)
+    page, anchor = link.split("#")
+    assert page == "https://owner.github.io/NAME/notebooks/page.html" and f'id="{anchor}"' in html
     assert f'href="{GITHUB}"' in html
     assert 'href="https://colab.research.google.com/github/OWNER/NAME/blob/main/notebooks/page.ipynb"' in html

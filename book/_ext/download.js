@@ -1,4 +1,4 @@
-// Make every link to a page's source, or to a lab, save its file and not show it.
+// Make every link to a page's source, or to a lab, save its file and not show it. A zip needs no help.
 document.addEventListener("click", event => {
   const link = event.target.closest("a.lab-download, a.btn-download-source-button");
   if (!link) return;
