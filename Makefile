@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 COLAB := .venv-colab/bin
+COLAB_PYTHON = $(shell awk '$$2 == "Python" { print $$3 }' requirements-colab.txt)
 NBVAL := --nbval-lax --nbval-current-env
-SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+# The tests run in this many processes. Each has one thread, since more would wait on one another.
+WORKERS ?= 2
+ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+MARKS := not sweep
+SIDE_BY_SIDE = -n $(WORKERS) -m "$(MARKS)" --durations=20
 SOURCES := _config.yml _toc.yml $(shell find book notebooks tq -name __pycache__ -prune -o -type f -print 2>/dev/null)
 
 # Jupyter Book starts its kernels with the first `python` on the path.
@@ -10,8 +15,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # On a machine with a GPU, "Reproduce it yourself" would otherwise begin a long run and fetch its data.
 export TQ_AUTO_SCALE := smoke
 
-.PHONY: book pdf labs scoreboard test test-all test-quick test-site lint test-colab gpu gpu-tests gpu-speed setup repository clean
-# The targets share two cores, and chapter 7 takes timings.
+.PHONY: book pdf labs scoreboard test test-all test-package test-quick test-site lint test-colab \
+	gpu gpu-tests gpu-speed setup repository clean
+# Chapters 7 and 10 take timings, which the site shows, so nothing runs beside `make book`.
 .NOTPARALLEL:
 
 # Without -W a failing cell exits 0, and without --all a change to tq executes nothing.
@@ -25,7 +31,7 @@ pdf: .venv/tools.stamp _build/book.stamp
 	@echo "The book is printed: $(CURDIR)/_build/turboquant.pdf"
 
 test-site: .venv/tools.stamp _build/book.stamp
-	TQ_SITE=_build/html $(BIN)/pytest tests/site
+	TQ_SITE=_build/html $(BIN)/pytest $(SIDE_BY_SIDE) --dist loadgroup tests/site
 
 # These two targets execute the chapters again only if something has changed since the last build.
 _build/book.stamp: $(SOURCES) .venv/model.stamp
@@ -37,12 +43,26 @@ labs: .venv/tools.stamp
 scoreboard: .venv/installed.stamp
 	$(BIN)/python -m book.verdicts
 
-test: lint setup
-	$(BIN)/pytest --durations=25 --ignore tests/site
-	$(BIN)/pytest $(NBVAL) notebooks
+test: lint test-package test-colab
 
+test-all: MARKS :=
+test-all: COLAB_KV := tests/kv
 test-all: test
-	$(BIN)/pytest --durations=25 --ignore tests/site -m sweep
+
+test-package: setup
+	$(ONE_THREAD) $(BIN)/pytest $(SIDE_BY_SIDE) --dist loadfile --ignore tests/site
+
+# Besides the notebooks, these run under Colab's versions. They use what differs most there.
+COLAB_KV := tests/kv/test_transformers.py
+COLAB_TESTS = $(COLAB_KV) tests/kernels/test_compiles_for_colab.py tests/course/test_playground.py \
+	tests/experiments/data
+COLAB_PYTEST := env -u PYTHONPATH $(ONE_THREAD) $(COLAB)/python -m pytest $(NBVAL)
+# The sync removes the tq of the last run. With no index, the set-up cell fails if it needs any other package.
+test-colab: setup .venv-colab/python.stamp
+	$(BIN)/uv pip sync --python $(COLAB)/python requirements-colab.txt
+	$(BIN)/python -m tests.colab.prepare
+	PIP_NO_INDEX=1 $(COLAB_PYTEST) _build/colab/install.ipynb
+	$(COLAB_PYTEST) $(SIDE_BY_SIDE) --dist loadfile _build/colab/downloads $(COLAB_TESTS)
 
 # For use while editing: the quantizers, the cache, the baselines and the CPU kernels, on tiny models.
 QUICK := $(patsubst %,tests/test_%.py,codebook packing rotation quantizer qjl outliers) \
@@ -55,13 +75,6 @@ lint: .venv/tools.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-# pytest would load the plug-ins of .venv's packages, even where an older version hides them.
-test-colab: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
-test-colab: setup .venv-colab/installed.stamp
-	$(COLAB)/python -m pip list --local
-	$(COLAB)/python -m pytest tests/kv tests/course tests/experiments/test_planner.py tests/kernels/test_compiles_for_colab.py
-	$(COLAB)/python -m pytest -p nbval.plugin $(NBVAL) notebooks/06_real_model.ipynb
 
 # These install nothing and need no network. The PATH above makes `python3` that of .venv, if there is one.
 OUT ?= runs/gpu
@@ -89,12 +102,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed.stamp: requirements.txt pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -r requirements.txt -e .
+	$(BIN)/pip install --no-compile -r requirements.txt -e .
 	touch $@
 
 # The book builds without these, some of which have no wheels for every platform.
 .venv/tools.stamp: requirements-test.txt .venv/installed.stamp
-	$(BIN)/pip install -r requirements-test.txt
+	$(BIN)/pip install --no-compile -r requirements-test.txt
 	touch $@
 
 # Downloading first keeps progress bars out of the chapters.
@@ -102,9 +115,7 @@ $(BIN)/pip:
 	$(BIN)/python -c "from tq.course import DEFAULT_MODEL, load_model; load_model(DEFAULT_MODEL, 'cpu', 'auto')"
 	touch $@
 
-# Colab's versions lie in front of .venv, which supplies the rest, so there is no second torch.
-.venv-colab/installed.stamp: requirements-colab.txt .venv/tools.stamp
-	$(BIN)/python -m venv --clear --without-pip .venv-colab
-	$(BIN)/python $(SITE_PACKAGES) > "$$($(COLAB)/python $(SITE_PACKAGES))/behind.pth"
-	$(COLAB)/python -m pip install -r requirements-colab.txt -e .
+# uv takes Colab's Python from the path, from pyenv, which needs this variable, or else by downloading it.
+.venv-colab/python.stamp: requirements-colab.txt | .venv/tools.stamp
+	PYENV_VERSION=$(COLAB_PYTHON) $(BIN)/uv venv --clear --python $(COLAB_PYTHON) .venv-colab
 	touch $@

@@ -17,6 +17,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and skips without one")
     config.addinivalue_line("markers", "slow: is left out of `make test-quick`")
     config.addinivalue_line("markers", "sweep: tries every case of a kind, and only `make test-all` runs it")
+    # Numba does not lock its cache, so two workers that compile at once could swap their kernels' files.
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER", "gw0")) != "gw0":
+        os.environ["NUMBA_CACHE_DIR"] = str(config.rootpath / "_build/numba" / worker)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -324,6 +324,11 @@ def solutions(number):
     return "\n".join(cell.rpartition("# END SOLUTION")[0] for cell in cells)
 
 
+def sweep_unless_first(number, task):
+    """Each lab's first task is tried every time, and the others are a sweep."""
+    return () if task == next(iter(MISTAKES[number])) else pytest.mark.sweep
+
+
 @each_lab
 def test_solution_gets_full_marks_on_inputs_it_has_not_seen(number, capsys):
     Lab(number, solved(number)).mark(seed=31)
@@ -343,7 +348,7 @@ def test_run_all_takes_a_blank_to_its_mark_and_every_task_has_mistakes_to_try(nu
 @pytest.mark.parametrize(
     "number, task, right, wrong, hint",
     [
-        pytest.param(number, task, *row, id=f"{task}-{row[2]}")
+        pytest.param(number, task, *row, id=f"{task}-{row[2]}", marks=sweep_unless_first(number, task))
         for number, tasks in MISTAKES.items()
         for task, rows in tasks.items()
         for row in rows
@@ -388,7 +393,10 @@ WRONG_KINDS = [
 ]
 
 
-@pytest.mark.parametrize("number, task", [(n, task) for n in MODULES for task in Lab(n, {}).tasks])
+@pytest.mark.parametrize(
+    "number, task",
+    [pytest.param(n, task, marks=sweep_unless_first(n, task)) for n in MODULES for task in Lab(n, {}).tasks],
+)
 def test_no_kind_of_result_breaks_a_check(number, task, monkeypatch):
     monkeypatch.setattr(contest, "HEADS", 1)
     for name in Lab(number, {}).tasks[task].needs or (task,):
@@ -514,12 +522,6 @@ def test_every_link_in_a_students_copy_leads_to_a_file():
     text = "".join(path.read_text(encoding="utf-8") for path in folder.glob("*.ipynb"))
     links = re.findall(r"\]\((\.\./[^)#]+)", text)
     assert links and [link for link in links if not (folder / link).is_file()] == []
-
-
-def test_nbval_collects_the_chapters_and_no_lab():
-    command = [sys.executable, "-m", "pytest", "--nbval-lax", "--collect-only", "-q", "notebooks"]
-    found = subprocess.run(command, cwd=build.ROOT, capture_output=True, text=True, check=True).stdout
-    assert "notebooks/01_kv_cache.ipynb" in found and "notebooks/labs" not in found
 
 
 @pytest.mark.parametrize("marker", ["# END SOLUTION", "# BEGIN SOLUTION"])

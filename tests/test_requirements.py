@@ -1,4 +1,4 @@
-"""`make book` installs only requirements.txt, so the book must not need what requirements-test.txt adds."""
+"""The requirement files: the book builds from the first alone, and every lower bound is a tested version."""
 
 import re
 import subprocess
@@ -8,13 +8,27 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from tests.colab.pin import declared, versions
 
 ROOT = Path(__file__).parents[1]
 IMPORT = re.compile(r"^(?:import [\w.]+|from [\w.]+ import (?:\([^)]*\)|.+))", re.MULTILINE)
 
 
 def pinned(name):
-    return set(re.findall(r"^([\w-]+)==", (ROOT / name).read_text(), re.MULTILINE))
+    return versions((ROOT / name).read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("requirement", declared(), ids=lambda requirement: requirement.name)
+def test_a_lower_bound_is_the_oldest_version_that_the_tests_run(requirement):
+    files = map(pinned, ("requirements.txt", "requirements-test.txt", "requirements-colab.txt"))
+    name = canonicalize_name(requirement.name)
+    tested = [Version(pins[name]) for pins in files if name in pins]
+    (bound,) = (Version(x.version) for x in requirement.specifier if x.operator in (">=", "=="))
+    assert tested, f"no requirements file pins {name}"
+    assert bound == min(tested)
 
 
 @pytest.mark.parametrize(
@@ -30,9 +44,12 @@ def test_only_the_targets_that_need_the_tools_install_them(target, installs_tool
 
 @pytest.mark.slow
 def test_the_chapters_imports_work_without_the_tools():
-    tools = pinned("requirements-test.txt")
-    hidden = [module for module, owners in packages_distributions().items() if set(owners) <= tools]
-    assert "faiss" in hidden and not tools & pinned("requirements.txt")
+    tools = set(pinned("requirements-test.txt"))
+    owners = {
+        module: set(map(canonicalize_name, names)) for module, names in packages_distributions().items()
+    }
+    hidden = [module for module in owners if owners[module] <= tools]
+    assert "faiss" in hidden and tools.isdisjoint(pinned("requirements.txt"))
     cells = [cell for path in ROOT.glob("notebooks/*.ipynb") for cell in nbformat.read(path, 4).cells]
     imports = {line for cell in cells if cell.cell_type == "code" for line in IMPORT.findall(cell.source)}
     script = [

@@ -25,6 +25,15 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(fixture, names, indirect=True, scope="module")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of one page share its tab, and so a worker. The others go to the workers file by file."""
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            chosen = item.callspec.params if hasattr(item, "callspec") else {}
+            item.add_marker(pytest.mark.xdist_group(chosen.get("page", chosen.get("deck", item.path.name))))
+
+
 @pytest.fixture(scope="module")
 def site():
     if not os.environ.get("TQ_SITE"):
