@@ -180,7 +180,9 @@ def shown(root, monkeypatch):
     outputs = []
     monkeypatch.setattr(further, "FOLDER", root / "book/results")
     monkeypatch.setattr(further, "display", lambda table: outputs.append(table.markdown()))
-    monkeypatch.setattr("tq.course.figures.display", lambda image, caption: outputs.append(image.alt))
+    monkeypatch.setattr(
+        "tq.course.figures.display", lambda image, caption: outputs.append(image.metadata["alt"])
+    )
     return outputs
 
 

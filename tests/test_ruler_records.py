@@ -69,7 +69,9 @@ def test_a_chapter_draws_a_further_record_and_otherwise_nothing(tmp_path, monkey
     shown = []
     monkeypatch.setattr(further, "FOLDER", tmp_path / "book/results")
     monkeypatch.setattr(further, "display", lambda table: shown.append(table.markdown()))
-    monkeypatch.setattr("tq.course.figures.display", lambda image, caption: shown.append(image.alt))
+    monkeypatch.setattr(
+        "tq.course.figures.display", lambda image, caption: shown.append(image.metadata["alt"])
+    )
     drop(tmp_path, SMALL)
     further.further_records("ruler")
     assert shown == []

@@ -19,7 +19,7 @@ def blank(grey):
 
 
 def slider_outputs(draw, controls, **options):
-    with patch("tq.course.sliders.display") as display:
+    with patch("tq.course.figures.display") as display:
         slider(draw, controls, **{"alt": "A grey box.", "caption": "**Figure 1.1.** Grey.", **options})
     figure, caption = display.call_args_list
     return SimpleNamespace(data=figure.args[0], metadata=figure.kwargs["metadata"]), caption.args[0].data

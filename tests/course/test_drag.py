@@ -9,7 +9,7 @@ from tq.course.drag import drag_vector
 
 
 def test_without_scripts_it_is_one_picture_and_no_control():
-    with patch("tq.course.drag.display") as display:
+    with patch("tq.course.figures.display") as display:
         drag_vector((1, 1), bits=4, seed=0, alt="An arrow.", caption="")
     bundle = display.call_args_list[0].args[0]
     (picture,) = BeautifulSoup(bundle["text/html"], "html.parser").div.find_all()

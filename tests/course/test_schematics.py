@@ -21,7 +21,7 @@ def test_the_picture_is_the_panels_in_a_row_and_words_stay_text():
     box(left, (5, 4), (8, 6), "a", "#0000ff")
     arrow(right, (1, 1), (9, 1))
     cells(right, (1, 2), (4, 4), "ab", "#ff0000")
-    with patch("tq.course.schematics.display") as display:
+    with patch("tq.course.figures.display") as display:
         schematic(left, right, alt=HTML, caption="Two panels.")
     bundle = display.call_args_list[0].args[0]
     html = BeautifulSoup(bundle["text/html"], "html.parser")

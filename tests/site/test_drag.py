@@ -16,7 +16,7 @@ SEED = 2
 
 @pytest.fixture(scope="module")
 def html():
-    with patch("tq.course.drag.display") as display:
+    with patch("tq.course.figures.display") as display:
         drag_vector((1.6, 1.2), bits=2, seed=SEED, alt=HTML, caption="")
     return display.call_args_list[0].args[0]["text/html"]
 

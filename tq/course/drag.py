@@ -2,18 +2,16 @@
 
 import json
 import math
-from base64 import b64encode
 from html import escape
 from importlib.resources import files
 from string import Template
 
 import matplotlib.pyplot as plt
 import torch
-from IPython.display import Markdown, display
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
-from tq.course.figures import as_png, rasterise
+from tq.course.figures import base64_png, rasterise, show_html
 from tq.course.schematics import Point, arrow, label
 from tq.experiments.style import BLACK, BLUE, GREY, VERMILION
 from tq.quantizer import TurboQuantMSE
@@ -45,13 +43,11 @@ def drag_vector(start: tuple[float, float], *, bits: int, seed: int, alt: str, c
         "colours": {"exact": BLACK, "copy": BLUE, "error": VERMILION, "grid": GREY},
     }
     figure = _still(torch.tensor(start, dtype=torch.float32), quantizers[bits])
-    png = b64encode(as_png(rasterise(figure))).decode()
+    png = base64_png(rasterise(figure))
     plt.close(figure)
     template = Template(files("tq.course").joinpath("drag.html").read_text(encoding="utf-8"))
     html = template.substitute(data=escape(json.dumps(data)), png=png, alt=escape(alt))
-    bundle = {"text/html": html, "image/png": png, "text/plain": alt}
-    display(bundle, raw=True, metadata={"image/png": {"alt": alt}})
-    display(Markdown(f"> {caption}"))
+    show_html(html, png, alt=alt, caption=caption)
 
 
 def _point(vector: torch.Tensor) -> Point:

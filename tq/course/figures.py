@@ -1,5 +1,6 @@
 """Showing a figure with its alt text and caption, alike in Jupyter, Colab and the built book."""
 
+from base64 import b64encode
 from io import BytesIO
 
 import matplotlib.pyplot as plt
@@ -35,9 +36,20 @@ def as_png(picture: PIL.Image.Image) -> bytes:
     return png.getvalue()
 
 
+def base64_png(picture: PIL.Image.Image) -> str:
+    return b64encode(as_png(picture)).decode()
+
+
 def show(figure: Figure, *, alt: str, caption: str) -> None:
     """Display and close a figure. `alt` says what is drawn, and `caption` (Markdown) what to see in it."""
     png = as_png(rasterise(figure))
     plt.close(figure)
     # Colab has IPython 7, whose `Image` takes no `alt` but passes on its metadata.
     display(Image(png, metadata={"alt": alt}), Markdown(f"> {caption}"))
+
+
+def show_html(html: str, png: str, *, alt: str, caption: str) -> None:
+    """Display a figure made of HTML. A viewer that shows no HTML gets `png`, which is in base64."""
+    bundle = {"text/html": html, "image/png": png, "text/plain": alt}
+    display(bundle, raw=True, metadata={"image/png": {"alt": alt}})
+    display(Markdown(f"> {caption}"))

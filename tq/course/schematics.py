@@ -1,19 +1,17 @@
 """Schematics: drawings of an idea, in narrow panels that stand side by side, and stack on a phone."""
 
-from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 from typing import Any
 
 import matplotlib.pyplot as plt
 import PIL.Image
-from IPython.display import Markdown, display
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Rectangle
 
-from tq.course.figures import as_png, rasterise
+from tq.course.figures import base64_png, rasterise, show_html
 from tq.experiments.style import BLACK, GREY
 
 INCHES = 3.2  # A panel's width. On a phone, text of 11 points is then about as large as the page's.
@@ -85,11 +83,9 @@ def schematic(*panels: Axes, alt: str, caption: str) -> None:
         pictures.append(rasterise(axes.figure))
         plt.close(axes.figure)
         images.append(
-            f'<img src="data:image/png;base64,{b64encode(as_png(pictures[-1])).decode()}" '
+            f'<img src="data:image/png;base64,{base64_png(pictures[-1])}" '
             f'alt="{escape(axes.get_title())}" style="{PANEL_CSS}">'
         )
     row = "".join(images)
     html = f'<div class="tq-schematic" role="img" aria-label="{escape(alt)}" style="{ROW_CSS}">{row}</div>'
-    bundle = {"text/html": html, "image/png": b64encode(as_png(joined(pictures))).decode(), "text/plain": alt}
-    display(bundle, raw=True, metadata={"image/png": {"alt": alt}})
-    display(Markdown(f"> {caption}"))
+    show_html(html, base64_png(joined(pictures)), alt=alt, caption=caption)

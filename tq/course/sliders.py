@@ -13,10 +13,9 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import PIL.Image
-from IPython.display import Markdown, display
 from matplotlib.figure import Figure
 
-from tq.course.figures import as_png, rasterise
+from tq.course.figures import base64_png, rasterise, show_html
 
 MAX_FRAMES = 64  # at about 12 KB each, more would not fit in a notebook that GitHub still shows
 
@@ -54,7 +53,7 @@ def slider(
     first = 0
     for options, position in zip(values.values(), opening, strict=True):
         first = first * len(options) + position
-    png = b64encode(as_png(pictures[first])).decode()
+    png = base64_png(pictures[first])
     sliders: list[dict[str, Any]] = [
         {"label": label, "values": [_written(value) for value in options], "start": position}
         for (label, options), position in zip(values.items(), opening, strict=True)
@@ -67,9 +66,7 @@ def slider(
         setting=escape("; ".join(f"{s['label']}: {s['values'][s['start']]}" for s in sliders)),
         note=escape(notes[first]),
     )
-    bundle = {"text/html": html, "image/png": png, "text/plain": alt}
-    display(bundle, raw=True, metadata={"image/png": {"alt": alt}})
-    display(Markdown(f"> {caption}"))
+    show_html(html, png, alt=alt, caption=caption)
 
 
 def _opening(values: dict[str, list[Any]], start: Mapping[str, Any]) -> list[int]:
