@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 import tq
 from tests.device.pretend_gpu import pretend_gpu
 from tq import files
-from tq.experiments.indexes import make_index
+from tq.experiments.search.indexes import make_index
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -153,20 +153,18 @@ def neutrality(evidence: Evidence) -> Finding:
 )
 def figure_5(evidence: Evidence) -> Finding:
     result = evidence.record("recall")
-    sets = result["summary"]["sets"]
-    cases = [
-        [method["recall"][0] for method in pick(at_bits["methods"], "mse", "pq", "rabitq")]
-        for data in sets.values()
-        for at_bits in data["bits"].values()
-    ]
+    rows, at_1 = result["summary"]["rows"], dict[tuple[str, int], dict[str, float]]()
+    for row in rows:
+        at_1.setdefault((row["set"], row["bits"]), {})[row["method"]] = row["recall"][0]
+    sets, cases = {row["set"]: row for row in rows}, [pick(x, "mse", "pq", "rabitq") for x in at_1.values()]
     leads = sum(mse >= max(pq, rabitq) for mse, pq, rabitq in cases)
     (mse, pq, rabitq), first = cases[0], next(iter(sets))
     measured = (
         f"Algorithm 1 leads in {leads} of {len(cases)} cases. On {SETS.get(first, first)} at two bits it has "
         f"{mse:.3f} against {pq:.3f} and {rabitq:.3f}."
     )
-    if unbiased := sets[first]["bits"]["2"]["methods"].get("unbiased"):
-        measured += f" With the unbiased scale it has {unbiased['recall'][0]:.3f}."
+    if unbiased := at_1[first, 2].get("unbiased"):
+        measured += f" With the unbiased scale it has {unbiased:.3f}."
     on = listed(
         f"{SETS.get(name, name)} ({x['vectors']:,} of dimension {x['dim']:,})" for name, x in sets.items()
     )
@@ -179,7 +177,7 @@ def figure_5(evidence: Evidence) -> Finding:
 def slower(result: dict[str, Any], rival: str) -> list[float]:
     """A rival's time to index over Algorithm 1's, at four bits and Table 2's dimensions."""
     rows = [row for row in result["summary"]["rows"] if row["bits"] == 4]
-    times = [{row["method"]: row["index"] for row in rows if row["dim"] == dim} for dim in TABLE_2["mse"]]
+    times = [{x["method"]: x["index"]["median"] for x in rows if x["dim"] == dim} for dim in TABLE_2["mse"]]
     return [theirs / ours for theirs, ours in (pick(at, rival, "mse") for at in times)]
 
 
@@ -208,7 +206,7 @@ def table_2(evidence: Evidence) -> Finding:
     pairs = zip(pq + rabitq, _quoted_ratios("pq") + _quoted_ratios("rabitq"), strict=True)
     counts = {row["dim"]: row["vectors"] for row in result["summary"]["rows"]}
     on = (
-        f"{result['summary']['threads']} CPU threads for every method, with "
+        f"{result['hardware']['threads']} CPU threads for every method, with "
         f"{listed((counts[dim] for dim in TABLE_2['mse']), ',')} vectors."
     )
     measured = f"PQ takes {listed(pq, '.0f')} times as long, and RaBitQ {listed(rabitq, '.1f')} times."

@@ -7,11 +7,12 @@ import torch
 
 import tq
 from tq.experiments.data.vectors import unit
-from tq.experiments.indexes import FAISS, METHODS, make_index
+from tq.experiments.search.indexes import LIBRARIES, METHODS, make_index
 
 faiss = pytest.importorskip("faiss")
 pytest.importorskip("turbovec")
 
+FAISS = [name for name, library in LIBRARIES.items() if library.package == "faiss-cpu"]
 RNG = np.random.default_rng(0)
 SPHERE = unit(RNG.normal(size=(2000, 64)))
 # Four channels hold nearly everything: without a rotation, a fixed codebook clips them.

@@ -12,8 +12,6 @@ from matplotlib.figure import Figure
 from tests.experiments.byte_model import save_byte_model
 from tests.tiny import tiny_model, tokens
 from tq import Recipe
-from tq.experiments import indexes
-from tq.experiments.experiment import find
 from tq.experiments.harness.scoring import logits_after_prompt
 from tq.experiments.methods import make_cache, method_colour, method_label, recipe_for
 from tq.experiments.runner import run
@@ -138,46 +136,6 @@ def test_every_experiment_on_caches_takes_the_same_names(name, tmp_path, monkeyp
 def test_a_name_keeps_its_colour_under_options_and_is_wrapped_for_a_figure():
     assert method_colour("mse-3+sinks=4") == method_colour("mse-3") != method_colour("mine:Int8")
     assert method_label(OWN).split("\n") == ["mine:Int8/mse-4", "+sinks=2+window=8", "+centre"]
-
-
-def test_distortion_gives_each_width_to_a_method_that_requires_bits(tmp_path, monkeypatch):
-    names = ["mse", "mine:algorithm_1", "mine:Fitted"]
-    methods = written("distortion", names, tmp_path, monkeypatch, device="cpu")["views"]["given"]["methods"]
-    assert methods["mine:algorithm_1"] == methods["mse"]
-    for point in methods["mine:Fitted"]:
-        assert point["stored_bits"] == 8 and 0 < max(point["d_mse"]) < 1e-3
-
-
-def test_recall_searches_a_readers_codes_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(indexes, "BLOCK", 300)
-    names = ["mse", "mine:algorithm_1", "mine:Fitted"]
-    widths = written("recall", names, tmp_path, monkeypatch, device="cpu")["sets"]["synthetic"]["bits"]
-    for bits, row in widths.items():
-        named, own, fitted = (row["methods"][name] for name in names)
-        assert own["recall"] == pytest.approx(named["recall"], abs=0.01)
-        assert own["bytes_per_vector"] == 4 * int(bits) + 2
-        assert fitted["bytes_per_vector"] == 32 and fitted["recall"][0] > 0.95
-
-
-def test_index_time_counts_a_readers_bytes(tmp_path, monkeypatch):
-    rows = written("index-time", ["mine:algorithm_1", "mine:Int8"], tmp_path, monkeypatch)["rows"]
-    assert [row["bytes_per_vector"] for row in rows] == [10, 32, 18, 32]
-
-
-@pytest.mark.parametrize("name", ["distortion", "recall", "index-time"])
-@pytest.mark.parametrize(
-    "method, cause",
-    [
-        ("mine:RECIPE", "is a cache's recipe"),
-        ("mine:Int8+sinks=4", "pairs and options are for a cache"),
-        ("mine:Broken", "'mine:Broken' cannot store vectors of width .*KeyError"),
-        ("mine:NotFinite", "found NaN"),
-    ],
-)
-def test_a_bad_method_on_vectors_is_refused_before_any_example(name, method, cause, monkeypatch):
-    monkeypatch.setattr(find(name), "compute", lambda *_: pytest.fail("an example was computed"))
-    with pytest.raises(ValueError, match=cause):
-        run(name, methods=["mse", method])
 
 
 def test_a_run_is_not_resumed_after_its_module_is_edited(mine, tmp_path, monkeypatch):

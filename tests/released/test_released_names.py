@@ -34,7 +34,6 @@ NAMES = {
     "tq.course": "recorded show slider use_style",
     "tq.experiments.distortion": "Distortion",
     "tq.experiments.experiment": "EXPERIMENTS Experiment",
-    "tq.experiments.indexes": "FAISS METHODS check_methods make_index",
     "tq.experiments.methods": "make_cache",
     "tq.experiments.runner": "run",
     "tq.experiments.style": "COLOURS",

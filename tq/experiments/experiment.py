@@ -27,7 +27,7 @@ Result = dict[str, Any]  # What a result file holds.
 # A command's name -> "family:class". A family is imported only when one of its commands is run.
 EXPERIMENTS = {
     "distortion": "distortion:Distortion",
-    "trellis": "trellis:Trellis",
+    "trellis": "distortion:Trellis",
     #
     "quality": "quality:Quality",
     "agreement": "agreement:Agreement",
@@ -40,8 +40,8 @@ EXPERIMENTS = {
     "longbench": "longbench:LongBench",
     "ruler": "ruler:Ruler",
     #
-    "recall": "recall:Recall",
-    "index-time": "index_time:IndexTime",
+    "recall": "search:Recall",
+    "index-time": "search:IndexTime",
     "search": "search:Search",
     #
     "speed": "speed:Speed",

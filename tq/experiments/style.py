@@ -3,7 +3,9 @@
 from typing import Any
 
 import matplotlib as mpl
+import matplotlib.pyplot as plt
 from cycler import cycler
+from matplotlib.figure import Figure, SubFigure
 
 # Okabe and Ito's palette, with Tol's wine and indigo for the baselines that it has no room for.
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9"
@@ -57,6 +59,22 @@ def source_label(result: dict[str, Any]) -> str:
 def literal(text: str) -> str:
     """A user's text for a figure, where a pair of dollar signs would begin a formula."""
     return text.replace("$", r"\$")
+
+
+def blocks(titles: list[str], width: float, heights: list[float]) -> tuple[Figure, list[SubFigure]]:
+    """A figure cut into titled blocks, one above another. The sizes are in inches."""
+    figure = plt.figure(figsize=(width, sum(heights)))
+    parts = list(figure.subfigures(len(titles), squeeze=False, height_ratios=heights).flat)
+    for part, title in zip(parts, titles, strict=True):
+        part.suptitle(title, fontsize=10, visible=bool(title))
+    return figure, parts
+
+
+def legend_below(figure: Figure, columns: int) -> None:
+    """One legend under all the panels, with each label once."""
+    pairs = (pair for ax in figure.axes for pair in zip(*ax.get_legend_handles_labels(), strict=True))
+    entries = {label: handle for handle, label in pairs}
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns, fontsize=9)
 
 
 def use_style() -> None:

@@ -3,18 +3,18 @@
 import numpy as np
 import pytest
 
-from tq.experiments.data.vectors import dbpedia_files, glove_files, read_hdf5, read_vectors, split, unit
+from tq.experiments.data.vectors import files_of, read_hdf5, read_vectors, unit
 from tq.experiments.runner import run
 
 X = np.random.default_rng(0).normal(size=(30, 8)).astype(np.float32)
 
 
-def write_shards(data, dim, total):
+def write_shards(data, dim, total, count=3):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     folder = data / f"vectors/dbpedia-entities-openai3-text-embedding-3-large-{dim}-1M"
     (folder / "data").mkdir(parents=True)
-    for i, rows in enumerate(np.split(X, 3)):
-        columns = {"_id": ["id"] * 10, "title": ["title"] * 10, "text": ["text"] * 10}
+    for i, rows in enumerate(np.array_split(X, count)):
+        columns = {name: [name] * len(rows) for name in ("_id", "title", "text")}
         if dim == 3072:
             columns["text-embedding-ada-002-1536-embedding"] = (-rows).tolist()
         columns[f"text-embedding-3-large-{dim}-embedding"] = rows.tolist()
@@ -23,13 +23,11 @@ def write_shards(data, dim, total):
     return folder
 
 
-@pytest.mark.parametrize("dim, total", [(1536, 26), (3072, 63)])
-def test_dbpedia_reads_only_the_shards_that_it_needs(tmp_path, dim, total):
-    write_shards(tmp_path, dim, total)
-    files = dbpedia_files(dim, 15, tmp_path)
-    assert len(files) == 2 and np.array_equal(read_vectors(files, 15), X[:15])
-    with pytest.raises(OSError, match=f"train-00003-of-000{total}.parquet"):
-        dbpedia_files(dim, 31, tmp_path)
+@pytest.mark.parametrize("dim, total, count", [(1536, 26, 3), (3072, 63, 7)])
+def test_dbpedia_reads_only_the_shards_that_it_needs(tmp_path, dim, total, count):
+    assert (count - 1) * 10**6 / total < 101_000 < 103_000 < count * 10**6 / total
+    write_shards(tmp_path, dim, total, count)
+    assert np.array_equal(read_vectors(files_of(f"dbpedia-{dim}", tmp_path), 29), X[:29])
 
 
 def test_the_paper_scale_asks_the_hub_for_the_papers_dataset(tmp_path, monkeypatch, hosts):
@@ -46,11 +44,11 @@ def test_glove_comes_from_the_folder_or_is_downloaded_once(tmp_path, hosts):
     (tmp_path / "vectors").mkdir()
     with pytest.importorskip("h5py").File(tmp_path / "vectors/glove-200-angular.hdf5", "w") as file:
         file.update(train=X[:20], test=X[20:], neighbors=np.zeros((10, 100), int))
-    (local,) = glove_files(tmp_path)
+    (local,) = files_of("glove-200", tmp_path)
     hosts.stock("glove-200", [local.read_bytes()])
-    (downloaded,) = glove_files()
+    (downloaded,) = files_of("glove-200", None)
     local.unlink()
-    assert glove_files(tmp_path) == [downloaded] and len(hosts.sent) == 1
+    assert files_of("glove-200", tmp_path) == [downloaded] and len(hosts.sent) == 1
     assert np.array_equal(read_vectors([downloaded]), X[:20])
     assert np.array_equal(read_hdf5(downloaded, "test"), X[20:])
 
@@ -77,8 +75,6 @@ def test_a_vector_of_zeros_is_named(tmp_path):
         read_vectors([tmp_path / "x.npy"])
 
 
-def test_split_keeps_queries_apart_and_gives_unit_vectors_at_any_magnitude():
-    stored, queries = split(X, 5, np.random.default_rng(0), base=20)
-    assert stored.shape == (20, 8) and queries.shape == (5, 8) and (queries @ stored.T).max() < 0.99
+def test_unit_vectors_at_any_magnitude():
     for scale in 1e-30, 1e30:
         assert np.allclose(unit(X * scale), X / np.linalg.norm(X, axis=1, keepdims=True), atol=1e-6)

@@ -16,7 +16,7 @@ from tq.experiments.fetch import sources
 from tq.experiments.harness.memory import footprint
 from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.settings import Settings
-from tq.experiments.indexes import FAISS
+from tq.experiments.search.indexes import LIBRARIES
 from tq.experiments.speed.plan import plan_for
 
 # Replacing one of these would need a restart, or would lose the build that suits Colab's GPU.
@@ -86,8 +86,7 @@ def packages(experiment: str, settings: Settings) -> list[str]:
     methods = set(settings.methods)
     wanted = [READERS.get(name) for name in _data_sets(experiment, settings)]
     wanted += [OWN_FILES.get(settings.data.suffix.lower())] if settings.data else []
-    wanted += ["faiss-cpu"] if methods & FAISS.keys() else []
-    wanted += ["turbovec"] if methods & {"turbovec", "turbovec-calibrated"} else []
+    wanted += [LIBRARIES[name].package for name in settings.methods if name in LIBRARIES]
     wanted += ["optimum-quanto"] if "quanto-4" in methods else []
     wanted += ["rouge", "rapidfuzz"] if experiment == "longbench" else []
     if experiment == "speed" and plan_for(settings.scale, settings.device).quantized:

@@ -1,45 +1,33 @@
-"""Sets of vectors for the experiments on distortion and search: the user's files, and the paper's sets.
-
-Finding a set's files is kept apart from reading them, so that a run can take their checksum first:
-
-    files = dbpedia_files(1536, 101_000, settings.data)  # or glove_files(data), or locate(data, pattern)
-    base, queries = split(read_vectors(files, 101_000), 1_000, rng)
-"""
+"""Sets of vectors for the experiments on distortion and search: the user's files, and the book's sets."""
 
 from pathlib import Path
 
 import numpy as np
 
-from tq.experiments.data.files import as_vectors, held_or_fetched, read_jsonl, read_npy
+from tq.experiments.data.files import as_vectors, held_or_fetched, locate, read_jsonl, read_npy
 from tq.experiments.experiment import optional
 
-DBPEDIA = "vectors/dbpedia-entities-openai3-text-embedding-3-large-{dim}-1M"
-DBPEDIA_SHARDS = {1536: 26, 3072: 63}
+_DBPEDIA = "vectors/dbpedia-entities-openai3-text-embedding-3-large-{}-1M/data/train-{:05}-of-{:05}.parquet"
+# Each set's files. Of DBpedia's, these are the first shards that hold 103,000 vectors between them.
+SETS = {
+    "glove": ["vectors/glove6b_50d*.npy"],
+    "sentences": ["books/*.txt", "wikitext2/wiki.test.raw"],
+    "openai": ["vectors/openai_1536d*.npy"],
+    "glove-200": ["vectors/glove-200-angular.hdf5"],
+    "dbpedia-1536": [_DBPEDIA.format(1536, shard, 26) for shard in range(3)],
+    "dbpedia-3072": [_DBPEDIA.format(3072, shard, 63) for shard in range(7)],
+}
 
 
-def dbpedia_files(dim: int, rows: int, data: Path | None = None) -> list[Path]:
-    """The first shards of DBpedia's embeddings that hold `rows` rows, from --data or else the cache."""
+def files_of(name: str, data: Path | None) -> list[Path]:
+    """The user's file if --data is one, and otherwise a set's files, from that folder or else the cache."""
     if data and data.is_file():
         return [data]
-    parquet, folder, shards = optional("pyarrow.parquet"), DBPEDIA.format(dim=dim), DBPEDIA_SHARDS[dim]
-    files = []
-    for shard in range(shards):
-        files.append(held_or_fetched(data, f"{folder}/data/train-{shard:05}-of-{shards:05}.parquet"))
-        try:
-            rows -= parquet.read_metadata(files[-1]).num_rows
-        except ValueError as error:
-            raise ValueError(f"{files[-1]} is not a whole Parquet file: {error}") from None
-        if rows <= 0:
-            break
-    return files
-
-
-def glove_files(data: Path | None = None) -> list[Path]:
-    """GloVe-200's one file, from --data or else the cache. `read_hdf5` has its queries."""
-    if data and data.is_file():
-        return [data]
-    optional("h5py")
-    return [held_or_fetched(data, "vectors/glove-200-angular.hdf5")]
+    if reader := {".hdf5": "h5py", ".parquet": "pyarrow"}.get(Path(SETS[name][0]).suffix):
+        optional(reader)  # If it is missing, say so before gigabytes are fetched.
+    return [
+        path for x in SETS[name] for path in (locate(data, x) if "*" in x else [held_or_fetched(data, x)])
+    ]
 
 
 def read_hdf5(path: Path, part: str = "train") -> np.ndarray:
@@ -115,13 +103,3 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     if not norms.all():
         raise ValueError("a vector of zeros has no direction")
     return np.divide(vectors, norms[:, None], out=np.empty(vectors.shape, np.float32))
-
-
-def split(
-    vectors: np.ndarray, queries: int, rng: np.random.Generator, base: int | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Shuffle, and set queries aside -> unit vectors to store (all others, or `base`), and unit queries."""
-    if not 0 < queries < len(vectors):
-        raise ValueError(f"{len(vectors)} vectors are too few to set {queries} aside as queries")
-    order = rng.permutation(len(vectors))
-    return unit(vectors[order[queries:][:base]]), unit(vectors[order[:queries]])

@@ -28,13 +28,17 @@ def seconds(work: Callable[[], Any], device: str, calls: int = 1) -> float:
     return (now(device) - start) / calls
 
 
-def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
-    """Each turn times itself. Every round starts one further on, so that no contender is always first."""
+def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int, patience: float = np.inf) -> Samples:
+    """Each turn times itself. Every round starts one further on, so that no contender is always first.
+
+    One whose samples add up to more than `patience` seconds sits the other rounds out.
+    """
     names = list(turns)
     samples: Samples = {name: [] for name in names}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
-            samples[name].append(turns[name]())
+            if sum(samples[name]) <= patience:
+                samples[name].append(turns[name]())
     return samples
 
 

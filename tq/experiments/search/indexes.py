@@ -1,0 +1,146 @@
+"""Every method of the search experiments by name, behind one interface and on the same number of threads."""
+
+import os
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tq.baselines.index import VectorIndex
+from tq.experiments.experiment import optional
+from tq.experiments.harness.encoders import find_encoder
+from tq.experiments.harness.quantizers import BLOCK, QUANTIZERS, Encoded, find_maker
+from tq.index import Index
+from tq.quantizer import Quantizer
+from tq.search import top_k
+from tq.trellis import TrellisQuantizer
+
+
+class Library(NamedTuple):
+    """Another library's index: a class in `tq.baselines`, which is given (dim, bits, seed, **options)."""
+
+    label: str
+    package: str  # pip's name for the library.
+    maker: str  # The class. Its module has the same name in lower case.
+    options: dict[str, Any] = {}
+
+    def load(self) -> Any:
+        return getattr(optional(f"tq.baselines.{self.maker.lower()}", self.package), self.maker)
+
+
+LIBRARIES = {
+    "pq": Library("PQ (faiss)", "faiss-cpu", "PQ"),
+    "rabitq": Library("RaBitQ (faiss)", "faiss-cpu", "RaBitQ"),
+    "eden": Library("EDEN (faiss)", "faiss-cpu", "EDEN"),
+    "sqtqmse": Library("SQtqmse (faiss)", "faiss-cpu", "SQtqmse"),
+    "turbovec": Library("turbovec", "turbovec", "Turbovec"),
+    "turbovec-calibrated": Library("turbovec, calibrated", "turbovec", "Turbovec", {"calibrated": True}),
+}
+CENTRED = {"unbiased-centred": "unbiased", "trellis-centred": "trellis"}  # On the vectors less their mean.
+BACKENDS = {"index": "auto", "index-torch": "torch"}
+METHODS = {  # Every name, with its label.
+    **{name: label for name, (label, _) in QUANTIZERS.items()},
+    **{name: f"{QUANTIZERS[plain][0]}, centred" for name, plain in CENTRED.items()},
+    **{"index": "tq.Index", "index-torch": "tq.Index, every vector"},
+    **{name: library.label for name, library in LIBRARIES.items()},
+}
+FUSED_DIM = 1024
+
+
+class CodeIndex(VectorIndex):
+    """One of `tq`'s quantizers as an index.
+
+    Centred, it stores the codes of r = x - mean and, in 16 more bits, <mean, r>. Then <q, x> is
+    <q - mean, r> + <mean, r> + <q, mean>, where only the first term is estimated and the last ranks nothing.
+    """
+
+    def __init__(self, quantizer: Quantizer, centred: bool = False, device: str = "cpu") -> None:
+        self.quantizer, self.centred, self.device = quantizer, centred, torch.device(device)
+        self.bytes_per_vector = quantizer.bytes_per_vector + 2 * centred
+        self.layout = quantizer.to(self.device).layout
+        # The fused kernels read the whole rotation for every vector, which is slow once it outgrows the
+        # processor's cache. Only the trellis, whose search is slower still in torch, keeps them there.
+        fused = quantizer.dim <= FUSED_DIM or isinstance(quantizer, TrellisQuantizer)
+        _, self._encode = find_encoder(quantizer, self.device, "auto" if fused else "torch")
+
+    def build(self, vectors: np.ndarray) -> None:
+        x = torch.from_numpy(vectors).to(self.device)
+        self.mean = x.mean(0) if self.centred else None
+        # The vectors have length 1, so float16 cannot overflow, and it is eight times finer than bfloat16.
+        self.offsets = None if self.mean is None else (x @ self.mean - self.mean @ self.mean).half()
+        blocks = [x] if self.mean is None else (block - self.mean for block in x.split(BLOCK))
+        self.codes = torch.cat([self._encode(block) for block in blocks])
+
+    def search(self, queries: np.ndarray, k: int) -> np.ndarray:
+        q = torch.from_numpy(queries).to(self.device)
+        q = q if self.mean is None else q - self.mean
+        return top_k(self.quantizer, q, self.codes, k, self.offsets)[1].cpu().numpy()
+
+    @property
+    def nbytes(self) -> int:
+        tables = [table for stage in self.layout.stages for table in (stage.matrix, stage.levels)]
+        return sum(part.nbytes for part in (self.codes, self.offsets, self.mean, *tables) if part is not None)
+
+
+class PublicIndex(VectorIndex):
+    """`tq.Index`."""
+
+    def __init__(self, dim: int, bits: int, seed: int, device: str, backend: str) -> None:
+        self.empty = Index(dim, bits, seed=seed, device=device, backend=backend)
+        self.bytes_per_vector = self.empty.bytes_per_vector
+
+    def build(self, vectors: np.ndarray) -> None:
+        self.index = deepcopy(self.empty)  # The copy shares the quantizer, whose set-up is timed apart.
+        self.index.add(vectors)
+
+    def search(self, queries: np.ndarray, k: int) -> np.ndarray:
+        return self.index.search(queries, k)[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.index.nbytes
+
+
+class OwnIndex(VectorIndex):
+    """A reader's method as an index. A search decodes the vectors and multiplies."""
+
+    def __init__(self, encoded: Encoded, device: str) -> None:
+        self.encoded, self.device = encoded, device
+
+    def build(self, vectors: np.ndarray) -> None:
+        self.encoded.store(torch.from_numpy(vectors).to(self.device))
+        self.bytes_per_vector = self.encoded.bytes_per_vector
+
+    def search(self, queries: np.ndarray, k: int) -> np.ndarray:
+        q = torch.from_numpy(queries).to(self.device)
+        return (q @ self.encoded.decode().T).topk(k).indices.cpu().numpy()
+
+    @property
+    def nbytes(self) -> int:
+        """The codes, and the statistics from `fit`. The method's own tables are out of sight."""
+        parts = [*(codes for codes, _ in self.encoded.blocks), *self.encoded.statistics.values()]
+        return sum(part.nbytes for part in parts)
+
+
+def check_methods(methods: tuple[str, ...]) -> None:
+    """Refuse an unknown method, or one whose library is missing, before any work is done."""
+    for method in methods:
+        if method in LIBRARIES:
+            LIBRARIES[method].load()
+        elif method not in METHODS:
+            find_maker(method, METHODS)
+
+
+def make_index(method: str, dim: int, bits: int, seed: int, device: str = "cpu") -> VectorIndex:
+    """An empty index that uses as many threads as torch. Other libraries' stay on the CPU."""
+    if library := LIBRARIES.get(method):
+        os.environ["RAYON_NUM_THREADS"] = str(torch.get_num_threads())  # turbovec has no other control.
+        if library.package == "faiss-cpu":
+            optional("faiss", library.package).omp_set_num_threads(torch.get_num_threads())
+        return library.load()(dim, bits, seed, **library.options)
+    if method in BACKENDS:
+        return PublicIndex(dim, bits, seed, device, BACKENDS[method])
+    if method in METHODS:
+        return CodeIndex(find_maker(CENTRED.get(method, method))(dim, bits, seed), method in CENTRED, device)
+    return OwnIndex(Encoded(method, dim, bits, seed), device)
