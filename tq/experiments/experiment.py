@@ -30,11 +30,11 @@ EXPERIMENTS = {
     "trellis": "distortion:Trellis",
     #
     "quality": "quality:Quality",
-    "agreement": "agreement:Agreement",
-    "ablation": "ablation:Ablation",
-    "transfer": "transfer:Transfer",
-    "stray-sinks": "stray_sinks:StraySinks",
-    "llama-cpp": "llama_cpp:LlamaCpp",
+    "agreement": "quality:Agreement",
+    "ablation": "quality:Ablation",
+    "transfer": "quality:Transfer",
+    "stray-sinks": "quality:StraySinks",
+    "llama-cpp": "quality.llama_cpp:LlamaCpp",
     #
     "needle": "needle:Needle",
     "longbench": "longbench:LongBench",

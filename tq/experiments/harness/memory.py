@@ -51,13 +51,13 @@ def footprint(settings: Settings) -> Footprint | None:
         return None
 
 
-def check_fit(settings: Settings, peak: Callable[[int], int], tokens: int, has_lengths: bool) -> None:
+def check_fit(settings: Settings, peak: Callable[[int], int], tokens: int) -> None:
     """Refuse a run whose `peak(tokens)` is more than the device has, and name the flag that would fit."""
     total = total_memory(settings.device)
     if (needed := peak(tokens)) <= total:
         return
     longest = 500 * (bisect_right(range(0, tokens, 500), total, key=peak) - 1)
-    remedies = [f"--lengths {longest}"] if has_lengths and longest > 0 else []
+    remedies = [f"--lengths {longest}"] if longest > 0 else []
     if settings.dtype == "float32" and RESERVE + (needed - RESERVE) // 2 <= total:
         remedies.append(f"--dtype {'float16' if settings.device.startswith('cuda') else 'bfloat16'}")
     remedies.append("a smaller --model")

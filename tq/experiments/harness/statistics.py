@@ -1,6 +1,7 @@
-"""Uncertainty for the experiments' scores: the percentile bootstrap over examples, and more for seeds."""
+"""Uncertainty for the experiments' scores: over examples, over documents, and over seeds."""
 
-from typing import TypedDict
+from collections.abc import Callable
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,3 +64,26 @@ def sign_test(scores: ArrayLike, baseline: ArrayLike) -> dict[str, float]:
     p = binomtest(worse, worse + better).pvalue if worse + better else 1
     bound = binomtest(worse, len(change), alternative="less").proportion_ci().high
     return {"worse": worse, "better": better, "p": float(p), "worse_at_most": float(bound)}
+
+
+def document_interval(
+    *scores: ArrayLike, statistic: Callable[..., Any] = np.positive, least: float = 0
+) -> Interval | None:
+    """A `statistic` of the means of paired scores, each (seeds, documents), with NaN where one is missing.
+
+    The document is the unit, since the tokens of one are alike. A few documents are too few to resample, so
+    the margin is Student's, with the standard error found by leaving each out in turn. It is None if no
+    document has all the scores. One document gives no margin for the text.
+    """
+    table = np.ma.masked_invalid(np.stack(np.broadcast_arrays(*scores)))
+    table = table[..., table.count(1).all(0)]
+    if not (count := table.shape[2]):
+        return None
+    means, margin = table.mean(1).data, 0.0
+    mean = float(statistic(*means.mean(1)))
+    if count > 1:
+        without_each = statistic(*(means.sum(1, keepdims=True) - means) / (count - 1))
+        margin = t.ppf(0.975, count - 1) * np.sqrt((count - 1) * without_each.var())
+    by_seed = statistic(*table.mean(2)).compressed()
+    found = over_seeds({"mean": mean, "low": mean - margin, "high": mean + margin}, by_seed)
+    return {"mean": mean, "low": max(found["low"], min(least, mean)), "high": found["high"]}

@@ -1,0 +1,79 @@
+"""The documents that are scored: the files of a folder, or stretches of one long text."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, tensor
+
+from tq.experiments.data.files import locate, read_text
+from tq.experiments.data.sample import sample_text
+
+WIKITEXT = "wikitext2/wiki.test.raw"
+FEWEST_DOCUMENTS, FEWEST_TOKENS = 2, 1000
+
+
+class Size(NamedTuple):
+    """So many `documents` of at most `length` tokens. Those after the `prompt` are scored."""
+
+    documents: int
+    length: int
+    prompt: int = 256
+    block: int = 128  # A result keeps the mean score of each block of so many tokens.
+    stride: int = 2048  # In one long text, the documents begin so many tokens apart.
+
+
+class Document(NamedTuple):
+    ids: Tensor  # (tokens + 1,). The last is only ever a target.
+    prompt: int
+
+
+def is_collection(data: Path | None) -> bool:
+    """Whether --data is a folder of the reader's documents, and not one laid out as the book's data."""
+    return bool(data and data.is_dir() and not (data / WIKITEXT).exists())
+
+
+def text_files(data: Path | None, scale: str) -> list[Path]:
+    """The files that the documents come from. A smoke test reads the package's sample, which is none."""
+    if not data or not is_collection(data):
+        return locate(data, WIKITEXT) if data or scale != "smoke" else []
+    if not (
+        files := sorted(x for x in data.iterdir() if x.suffix.lower() in (".txt", ".md") and x.is_file())
+    ):
+        raise FileNotFoundError(f"{data} holds no .txt or .md file, and no {WIKITEXT}")
+    return files
+
+
+def _tokens(tokenizer: Any, text: str, most: int) -> tuple[list[int], list[int]]:
+    """The model's own first token, if it is trained with one, and the text's first `most` tokens."""
+    first = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
+    # No text averages 64 characters a token, so the rest of a long file need not be tokenized.
+    return first, tokenizer(text[: 64 * most], add_special_tokens=False, verbose=False).input_ids[:most]
+
+
+def opening(tokenizer: Any, text: str, name: str, size: Size) -> Document:
+    """A text as one document, which may be shorter than the size allows."""
+    first, ids = _tokens(tokenizer, text, size.length + 1)
+    if len(ids := (first + ids)[: size.length + 1]) < size.prompt + 2:
+        raise ValueError(f"{name} has {len(ids):,} tokens, and the first {size.prompt} are only the prompt")
+    return Document(tensor(ids), size.prompt)
+
+
+def stretches(tokenizer: Any, files: list[Path], size: Size) -> list[Document]:
+    """One long text as several documents, each of which opens with the model's own first token."""
+    needed = (size.documents - 1) * size.stride + size.length + 1
+    first, ids = _tokens(tokenizer, "".join(map(read_text, files)) or sample_text(), needed)
+    if len(ids) < needed:
+        fitting = (len(ids) - size.length - 1) // size.stride + 1
+        remedy = f"--documents {fitting}" if fitting > 0 else "a shorter --lengths"
+        raise ValueError(f"the text has {len(ids):,} tokens, and this run needs {needed:,}: give {remedy}")
+    starts = range(0, size.documents * size.stride, size.stride)
+    return [Document(tensor(first + ids[x : x + size.length + 1 - len(first)]), size.prompt) for x in starts]
+
+
+def not_evidence(documents: int, scored: int) -> str | None:
+    """Why so few documents or scored tokens cannot tell caches apart, or None if they are enough."""
+    if documents < FEWEST_DOCUMENTS:
+        return "one document cannot show how much documents differ"
+    return (
+        f"{scored:,} tokens were scored, and it takes {FEWEST_TOKENS:,}" if scored < FEWEST_TOKENS else None
+    )

@@ -1,0 +1,203 @@
+"""llama.cpp's caches and our recipes on one model, one text and one CPU.
+
+Each program's caches are measured against its own plain cache, since the two differ in more than the cache:
+llama.cpp computes with float16 weights in C, and we with float32 weights in PyTorch.
+"""
+
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from transformers import Cache
+
+from tq.experiments.experiment import Result
+from tq.experiments.harness.clock import spread, take_turns
+from tq.experiments.harness.models import DEFAULT_MODEL
+from tq.experiments.harness.table import Table
+from tq.experiments.methods import FULL, recipe_for
+from tq.experiments.quality.documents import Size
+from tq.experiments.quality.experiment import Quality, Scores
+from tq.experiments.quality.llama_cpp import programs
+from tq.experiments.quality.llama_cpp.convert import check_convertible, write_gguf
+from tq.experiments.quality.llama_cpp.programs import CACHES, PLAIN, PREFIX
+from tq.experiments.quality.llama_cpp.scoring import INTERLEAVED, predictions, scores
+from tq.experiments.speed import plain
+from tq.experiments.speed.bench import Bench
+from tq.experiments.style import source_label
+from tq.kv.cache import TurboQuantCache
+from tq.kv.names import fitted_budget
+
+TASKS = ("quality", "speed")
+# Our copies of llama.cpp's formats are there to be checked against it, and are not timed.
+COPIES = (*(name.removeprefix(PREFIX) for name in CACHES if name != PLAIN), *INTERLEAVED)
+# The two plain caches' losses may differ by this many nats per token. A wrong conversion costs far more.
+CONVERSION_TOLERANCE = 0.02
+
+
+class LlamaCpp(Quality):
+    """The sizes are those of `llama-perplexity -c 2048 --chunks 4`, which scores a window's second half."""
+
+    class Example(NamedTuple):
+        document: int = 0
+        method: str = ""
+        seed: int = 0
+        race: str = ""  # In place of the others: "decode", at which all the caches are timed,
+        tokens: int = 0  # with so many tokens in the context.
+
+    needs = "llama.cpp on PATH, 4 GB of memory, 1 GB of temporary files and a 275 MB download."
+    timed, may_change = True, ("tasks", "seeds")
+    methods = ("mse-4 q4_0-rotated", f"mse-4 turbo3 turbo4 book-3 book-4 {' '.join(COPIES)}")
+    sizes = {"smoke": Size(1, 128, 64, block=16)} | dict.fromkeys(("small", "paper"), Size(4, 2048, 1024))
+    # llama.cpp rotates only where the head size is a multiple of 64.
+    columns = Quality.columns | {
+        "Rotated": lambda row: {True: "Yes", False: "No"}.get(row.get("rotated"), "")
+    }
+
+    @classmethod
+    def defaults(cls, scale: str) -> dict[str, Any]:
+        unset, methods = dict.fromkeys(("data", "dtype", "tasks")), cls.methods[scale != "smoke"]
+        return {
+            "model": DEFAULT_MODEL,
+            "methods": methods,
+            "seed": 0,
+            "seeds": 1 if scale == "smoke" else 3,
+        } | unset
+
+    def check(self) -> None:
+        if self.settings.device != "cpu":
+            raise ValueError("llama-cpp compares the two programs on a CPU: give --scale small")
+        if unknown := set(self.settings.tasks or ()) - set(TASKS):
+            raise ValueError(f"llama-cpp has no task {min(unknown)!r}: choose from {', '.join(TASKS)}")
+        for name in self.settings.methods:
+            if name not in (*INTERLEAVED, FULL) and not fitted_budget(name) and recipe_for(None, name).evict:
+                raise ValueError(f"llama-cpp takes only recipes that keep every token, and not {name!r}")
+
+    def cache(self, name: str, seed: int = 0) -> Cache:
+        if name in INTERLEAVED:
+            return TurboQuantCache(self.model, INTERLEAVED[name], "torch")
+        return super().cache(name, seed)
+
+    def seeds_of(self, name: str) -> range:
+        return range(1) if name in INTERLEAVED else super().seeds_of(name)
+
+    def plain_of(self, name: str) -> str:
+        return PLAIN if name in CACHES else FULL
+
+    def prepare(self) -> None:
+        list(map(programs.find_program, programs.PROGRAMS))
+        check_convertible(self.model.config)
+        super().prepare()
+        self._folder = TemporaryDirectory(prefix="tq-llama-cpp-")  # It lasts as long as this object.
+        self._gguf = Path(self._folder.name, "model.gguf")
+        write_gguf(self.model, self._gguf)
+        self._build, self._plains = programs.build(self._gguf), dict[int, dict[str, Any]]()
+
+    def examples(self) -> list[Any]:
+        """The timed ones come last, since only they need a quiet machine."""
+        theirs = [self.Example(document, name) for document in range(self.size.documents) for name in CACHES]
+        lengths = (48,) if self.settings.scale == "smoke" else (256, 8000)
+        by_task = {
+            "quality": sorted(theirs + super().examples(), key=lambda example: example.document),
+            "speed": [self.Example(race="decode", tokens=length) for length in lengths],
+        }
+        return [x for task in TASKS if task in (self.settings.tasks or TASKS) for x in by_task[task]]
+
+    def compute(self, example: Any) -> Scores:
+        if example.race:
+            return {"samples": self._race(example.tokens), "build": self._build}
+        ids = self.documents[example.document].ids[:-1]
+        if example.document not in self._plains:
+            self._plains = {example.document: {name: self._predict(ids, name) for name in (PLAIN, FULL)}}
+        plains = self._plains[example.document]
+        theirs, ours = (facts["perplexity"] for _, facts in plains.values())
+        if abs(np.log(theirs / ours)) > CONVERSION_TOLERANCE:
+            raise ValueError(
+                f"llama.cpp does not compute this model as transformers does: with their plain caches, the "
+                f"perplexity of one window is {theirs:.2f} and {ours:.2f}"
+            )
+        log_q, facts = plains.get(example.method) or self._predict(ids, example.method, example.seed)
+        log_p = plains[self.plain_of(example.method)][0]
+        return facts | self.by_block(**scores(log_q, log_p, ids[-len(log_q) :])) | {"build": self._build}
+
+    def _predict(self, ids: Tensor, name: str, seed: int = 0) -> tuple[Tensor, Scores]:
+        """A cache's log-probabilities for the scored tokens, with its perplexity and its size."""
+        if name in CACHES:
+            config, (log_q, facts) = self.model.config, programs.predict(self._gguf, name, ids.tolist())
+            numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim  # a token
+            return log_q, facts | {"bits": 8 * facts["bytes"] / facts["tokens"] / numbers}
+        log_q = predictions(self.model, cache := self.cache(name, seed), ids)
+        loss = -log_q.gather(-1, ids[-len(log_q) :, None]).double().mean()
+        return log_q, self.describe(name, cache, 1 + len(ids)) | {"perplexity": float(loss.exp())}
+
+    @torch.no_grad()
+    def _race(self, length: int) -> dict[str, list[float]]:
+        """Each cache's seconds a token, round by round. llama-bench times its own."""
+        steps, rounds = (2, 2) if self.settings.scale == "smoke" else (16, 5)
+        bench, turns = Bench(self.model, self.settings.seed), {}
+        for name in (*plain.caches("cpu"), *(x for x in self.settings.methods if x not in (*COPIES, FULL))):
+            turns[name] = partial(bench.decode, name, bench.filled(name, length, (1 + rounds) * steps), steps)
+            turns[name]()  # A warm-up.
+        theirs = {name: programs.decode(self._gguf, name, length, steps, rounds) for name in CACHES}
+        return theirs | take_turns(turns, rounds)
+
+    def summarise(self, computed: dict[Any, Scores]) -> dict[str, Any]:
+        """`Quality`'s summary, each cache's tokens a second in each race, and the builds that ran."""
+        scored = {example: x for example, x in computed.items() if not example.race}
+        races = {
+            f"{example.race}/{example.tokens}": {
+                name: spread(1 / np.array(t)) for name, t in x["samples"].items()
+            }
+            for example, x in computed.items()
+            if example.race
+        }
+        builds = {repr(x["build"]): x["build"] for x in computed.values() if "build" in x}
+        return super().summarise(scored) | {"races": races, "builds": list(builds.values())}
+
+    @classmethod
+    def figures(cls, *results: Result) -> dict[str, Figure]:
+        scored = [result for result in results if result["summary"]["methods"]]
+        return super().figures(*scored) if scored else {}
+
+    @classmethod
+    def tables(cls, *results: Result) -> dict[str, Table]:
+        scored = [result for result in results if result["summary"]["methods"]]
+        rows = [
+            [source_label(result), race, name, "{median:.4g} ({low:.4g} to {high:.4g})".format(**speed)]
+            for result in results
+            for race, caches in result["summary"]["races"].items()
+            for name, speed in caches.items()
+        ]
+        builds = (
+            " ".join((x["version"], *x["cpu_features"])) for r in results for x in r["summary"]["builds"]
+        )
+        caption = (
+            f"Medians with quartiles. llama.cpp is {'; '.join(builds)}. It is slow without AVX2 or NEON."
+        )
+        speeds = Table(["Source", "Task/tokens", "Cache", "Tokens a second"], rows, caption)
+        return (super().tables(*scored) if scored else {}) | ({"llama-cpp-speed": speeds} if rows else {})
+
+    def upgrade_example(self, name: str, value: Any) -> tuple[Any, Any]:
+        race, _, tokens = name.partition("/")
+        return (
+            (self.Example(race=race, tokens=int(tokens)), value)
+            if "samples" in value
+            else super().upgrade_example(name, value)
+        )
+
+    @classmethod
+    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
+        quality, speed = (result["summary"].get(task, {}) for task in TASKS)
+        sizes = quality.get("protocol", {"windows": 0, "length": 0})
+        scored = {"protocol": sizes | {"prompt": sizes["length"] // 2}, "methods": quality.get("caches", {})}
+        races = speed.get("races", {}).items()
+        return super().upgrade_summary({"summary": scored}) | {
+            "races": {
+                race: {k: x["tokens_a_second"] for k, x in each["caches"].items()} for race, each in races
+            },
+            "builds": quality.get("builds", []) + speed.get("builds", []),
+        }
