@@ -96,7 +96,7 @@ def turbo_quality(evidence: Evidence) -> Finding:
 )
 def same_text(evidence: Evidence) -> Finding:
     result = evidence.record("agreement")
-    tokens = result["summary"]["tokens"]
+    tokens = evidence.methods("agreement", "turbo3")[0]["tokens"]
     names = ["turbo3", *(name for name in ("book-3", "q8_0") if name in result["summary"]["methods"])]
     agreed = [method["agreed"] for method in evidence.methods("agreement", *names)]
     whole = listed(f"{x.count(tokens)} of {len(x)} under `{n}`" for n, x in zip(names, agreed, strict=True))

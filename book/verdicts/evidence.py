@@ -39,6 +39,7 @@ class Evidence:
             name: result
             for name, result in all_records(self.root / "book" / "results").items()
             if result["experiment"] == experiment and result["settings"]["scale"] in SCALES
+            if not result["summary"].get("not_evidence")
         }
         return {name: found[name] for name in sorted(found, key=rank)}
 

@@ -91,9 +91,9 @@ def rise(method: dict[str, Any]) -> str:
 
 def on_text(result: dict[str, Any]) -> str:
     """What a quality record ran on."""
-    windows = "{windows} passages of {length:,} tokens".format(**result["summary"]["protocol"])
+    passages = "{documents} passages of {length:,} tokens".format(**result["summary"]["protocol"])
     model = f"{model_of(result)} in {result['settings']['dtype']}"
-    return f"{model}, {windows} of {text_of(result)}{seeds_of(result)}."
+    return f"{model}, {passages} of {text_of(result)}{seeds_of(result)}."
 
 
 def seeds_of(result: dict[str, Any]) -> str:

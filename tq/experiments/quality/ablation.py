@@ -95,7 +95,8 @@ class Ablation(Quality):
         kl = {name: np.resize(x, (seeds, x.shape[1])) for name, x in kl.items()}  # A lone seed is repeated.
         for name in kl:
             if name in VARIANTS and (before := VARIANTS[name].before) in kl:
-                methods[name]["step"] = document_interval(kl[name], kl[before], statistic=np.divide)
+                ratio = document_interval(kl[name], kl[before], statistic=np.divide)
+                methods[name]["step"] = ratio and {"from": before, **ratio}
             for low, high in ((f"mse-{bits}", f"mse-{bits + 1}") for bits in range(1, 8)):
                 if {low, high} <= kl.keys() and 0 <= (t := methods[name]["bits"] - methods[low]["bits"]) <= 1:
                     methods[name]["equal_memory"] = document_interval(
