@@ -12,7 +12,7 @@ from tq.experiments.results import write_report
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    write_report(recorded("quality"), folder)
+    write_report([recorded("quality")], folder)
     return folder
 
 

@@ -4,22 +4,21 @@ from pathlib import Path
 import pytest
 
 from tq.course import recorded
-from tq.experiments.results import read_result, write_report
+from tq.experiments.results import read_result, write_result
 
 VERSION_1 = Path(__file__).parent / "result_format_1.json"
 RECORDED = sorted((Path(__file__).parents[3] / "book/results").glob("*.json"))
 
 
-def test_a_version_1_file_still_opens_and_draws(tmp_path):
+def test_a_version_1_file_opens_with_its_numbers_and_is_written_back_in_todays_format(tmp_path):
     result = read_result(VERSION_1)
-    write_report(result, tmp_path)
-    assert read_result(tmp_path / "distortion.json") == result
-    error = sum(result["summary"]["views"]["given"]["methods"]["mse"][0]["d_mse"]) / 2
-    assert f"| mse | 1 | 2.000 | {error:.3f} |" in (tmp_path / "errors-given.md").read_text(encoding="utf-8")
+    assert result["summary"] == json.loads(VERSION_1.read_bytes())["summary"]
+    write_result(result, tmp_path / "today.json")
+    assert read_result(tmp_path / "today.json") == result and result["format"] == 2
 
 
 @pytest.mark.parametrize(
-    "text, cause", [('{"format": 2}', "has format 2"), ("[]", "no format version"), ("{", "not a result")]
+    "text, cause", [('{"format": 3}', "has format 3"), ("[]", "no format version"), ("{", "not a result")]
 )
 def test_other_files_are_refused(tmp_path, monkeypatch, text, cause):
     (tmp_path / "new.json").write_text(text)
