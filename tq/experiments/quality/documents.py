@@ -72,6 +72,8 @@ def stretches(tokenizer: Any, files: list[Path], size: Size) -> list[Document]:
 
 def not_evidence(documents: int, scored: int) -> str | None:
     """Why so few documents or scored tokens cannot tell caches apart, or None if they are enough."""
+    if not documents:  # A run of llama-cpp may only take timings.
+        return None
     if documents < FEWEST_DOCUMENTS:
         return "one document cannot show how much documents differ"
     return (
