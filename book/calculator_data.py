@@ -2,6 +2,8 @@
 
 import json
 import tomllib
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,17 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from tq.kv.names import EXACT, FULL, as_recipe
+from tq.kv.costs import POSITION_BYTES
+from tq.kv.names import recipes
+from tq.kv.recipe import QUANTIZERS, Recipe
+from tq.kv.window import STEP_BYTES
 from tq.plan import Planner
-from tq.plan.costs import POSITION_BYTES, costs
+from tq.plan.costs import MATRICES, costs
 from tq.plan.outline import AttentionLayer
 from tq.plan.report import FORMATS
+from tq.profile.measure import MAX_BLOCK, WINDOW
+from tq.profile.profile import CONTEXT, SINKS
+from tq.scales import SCALES
 
 MODELS = tomllib.loads(Path(__file__).with_name("calculator_models.toml").read_text(encoding="utf-8"))
 # It is a script and not JSON, since a page that is opened from disk may not fetch a file.
@@ -46,31 +54,39 @@ def shape(name: str) -> dict[str, int]:
     }
 
 
-def format_costs(name: str) -> dict[str, Any]:
-    """A format's exact tokens, and one head's costs at each dimension that the format accepts."""
-    recipe, by_dimension = as_recipe(EXACT if name == FULL else name), {}
-    if recipe.window_bits:
-        raise ValueError(f"the page counts the window in the model's type, which {name} does not use")
+def head_costs(recipe: Recipe) -> dict[int, list[list[float]]]:
+    """For one head's keys and for its values, at each dimension that the recipe accepts, four of a `Cost`."""
+    by_dimension = {}
     for dimension in DIMENSIONS:
-        try:
+        with suppress(ValueError, NotImplementedError):
             found = costs(recipe, AttentionLayer(1, (dimension, dimension), None, True), DTYPE)
-        except (ValueError, NotImplementedError):
-            continue
-        by_dimension[dimension] = [list(cost) for cost in found]
-    return {"sinks": recipe.sinks, "window": recipe.window, "costs": by_dimension}
+            by_dimension[dimension] = [[x.code, x.statistics, x.group, x.residual] for x in found]
+    return by_dimension
+
+
+def row(name: str, recipe: Recipe) -> dict[str, Any]:
+    """What the page needs to count a name, alone, in a pair or with options."""
+    return {
+        **{"sinks": recipe.sinks, "window": recipe.window, "windowBits": recipe.window_bits},
+        **{"centre": recipe.centre, "evicts": bool(recipe.evict), "isQuantizer": name in QUANTIZERS},
+        "plain": head_costs(replace(recipe, centre=False)),
+        "centred": head_costs(replace(recipe, centre=True)),
+    }
 
 
 def script() -> str:
     def lines(table: dict[str, Any]) -> str:
         return "".join(f"    {json.dumps(name)}: {json.dumps(row)},\n" for name, row in table.items())
 
+    fitted = {"sinks": SINKS, "window": WINDOW, "context": CONTEXT, "block": MAX_BLOCK, "matrices": MATRICES}
+    facts = {"positionBytes": POSITION_BYTES, "stepBytes": STEP_BYTES, "dimensions": DIMENSIONS}
+    facts |= {"scales": list(SCALES), "shown": FORMATS, "fitted": fitted}
     return (
-        "// Written by `python -m book.calculator_data`. A cost is a `Cost` of tq/plan/costs.py.\n"
+        "// Written by `python -m book.calculator_data`. A cost is [code, statistics, group, residual].\n"
         "const CALCULATOR_DATA = {\n"
-        f"  positionBytes: {POSITION_BYTES},\n"
-        f"  dimensions: {list(DIMENSIONS)},\n"
-        f"  models: {{\n{lines({name: shape(name) for name in MODELS})}  }},\n"
-        f"  formats: {{\n{lines({name: format_costs(name) for name in FORMATS})}  }},\n"
+        f"{lines(facts)}"
+        f'    "models": {{\n{lines({name: shape(name) for name in MODELS})}    }},\n'
+        f'    "recipes": {{\n{lines({name: row(name, x) for name, x in recipes().items()})}    }},\n'
         "};\n"
     )
 

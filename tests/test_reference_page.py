@@ -3,11 +3,15 @@
 import re
 from pathlib import Path
 
+import pytest
+import torch
+
 import tq
 from tests.kv.helpers import feed, relative_error
 from tests.tiny import tiny_model, tokens
-from tq.kv.names import as_recipe
-from tq.kv.recipe import BOOK, QUANTIZERS
+from tq.kv.names import recipes
+from tq.plan.costs import costs
+from tq.plan.outline import AttentionLayer
 
 PAGE = (Path(__file__).parents[1] / "book/reference.md").read_text(encoding="utf-8")
 
@@ -22,20 +26,16 @@ def test_examples_pass_their_own_assertions():
     exec("\n".join(blocks), {})
 
 
-def quantizer(side, dim):
-    return QUANTIZERS[side](dim, 0) if isinstance(side, str) else side(dim, 0, None).inner
-
-
-def test_recipe_table_gives_the_bits_of_every_recipe():
-    rows = re.findall(r"^\| `(\S+)`.* \| (B \+ )?([\d.]+) \| (?:B \+ )?([\d.]+) \|$", PAGE, re.MULTILINE)
-    table = {name: row for name, *row in rows}
-    for name in QUANTIZERS | BOOK:
-        plus_bits, *printed = table.get(name) or table[name[:-1] + "B"]
-        for dim, bits in zip((64, 128), printed, strict=True):
-            recipe = as_recipe(name)
-            keys, values = (quantizer(side, dim) for side in (recipe.keys, recipe.values))
-            held = 8 * (keys.bytes_per_vector + values.bytes_per_vector) / (2 * dim)
-            assert held == float(bits) + (int(name[-1]) if plus_bits else 0), name
+@pytest.mark.parametrize("dim", [64, 128])
+def test_the_table_of_names_has_every_recipe_with_its_bits(dim):
+    rows = re.findall(r"(?m)^\| `([^`]+)`.* \| .* \| (.*) \| (.*) \|$", PAGE)
+    table = {name: columns[dim == 128] for name, *columns in rows}
+    for name, recipe in recipes().items():
+        printed = table.get(name) or table[name[:-1] + "B"]
+        if name not in ("exact", "snapkv", "pyramidkv"):  # Theirs depend on the dtype.
+            keys, values = costs(recipe, AttentionLayer(1, (dim, dim), None, True), torch.bfloat16)
+            stated = sum(map(float, printed.replace("B", name[-1]).split("+")))
+            assert 8 * (keys.code + values.code) / (2 * dim) == stated, name
 
 
 def test_each_method_on_the_extending_page_runs_in_a_cache():

@@ -1,37 +1,88 @@
 // The calculator of book/calculator.md. Its arithmetic is that of tq/plan, and a test compares the two.
 (() => {
-  const { positionBytes, dimensions, models, formats } = CALCULATOR_DATA;
+  const { positionBytes, stepBytes, dimensions, scales, shown, fitted, models, recipes } = CALCULATOR_DATA;
   const root = document.querySelector(".tq-calculator");
   const form = root.querySelector("form");
   const fields = form.elements;
   const SHAPE = ["parameters", "full", "sliding", "window", "heads", "dimension", "limit"];
   const CARD = 82; // The memory ends at this percentage of a bar's track.
 
-  // The arithmetic.
+  // The arithmetic, as in tq/kv/costs.py and tq/plan. A format has its exact tokens, the `costs` of a
+  // layer's keys and values, and the bytes that all sequences share.
 
   const visible = (tokens, window) => (window ? Math.min(tokens, window - 1) : tokens);
   const overLayers = (model, one) => model.full * one(0) + model.sliding * one(model.window);
+  const coordinates = (model, tokens) =>
+    2 * model.heads * model.dimension * overLayers(model, (window) => visible(tokens, window));
 
-  function cacheBytes(model, format, tokens) {
+  function cacheBytes(model, format, tokens, itemsize = 2) {
     if (tokens <= 0) return 0;
+    const exact = model.heads * model.dimension * itemsize;
+    const copy = format.windowBits ? model.heads * (model.dimension + stepBytes) : exact;
     return overLayers(model, (window) => {
-      const recent = Math.min(tokens, format.window, window || tokens);
-      let bytes = format.sinks * positionBytes;
-      for (const [code, exact, statistics, group, residual] of format.costs[model.dimension]) {
+      let bytes = 0;
+      for (const [code, statistics, group, residual] of format.costs) {
         const coded = Math.floor(Math.max(tokens - residual, 0) / group) * group;
         const codes = Math.max(coded - (tokens - visible(tokens, window)), 0);
-        const copies = format.sinks + Math.max(recent, tokens - coded);
-        bytes += model.heads * (codes * code + copies * exact + statistics);
+        const copies = Math.max(Math.min(tokens, format.window, window || tokens), tokens - coded);
+        bytes += Math.ceil(codes * code) + copies * copy + format.sinks * (exact + positionBytes) + statistics;
       }
       return bytes;
     });
+  }
+
+  function fittedFormat(model, bits) {
+    if (bits < 1.5 || bits > 5) throw new RangeError("its bits must be from 1.5 to 5");
+    const { heads, dimension } = model;
+    const withCode = (code) => {
+      const cost = [code, 4 * heads * dimension + 8, 1, 0];
+      return { sinks: fitted.sinks, window: fitted.window, windowBits: 8, costs: [cost, cost] };
+    };
+    const held = coordinates(model, fitted.context);
+    const share = ((bits / 8) * held - cacheBytes(model, withCode(0), fitted.context, 4)) / held;
+    if (share <= 0) throw new RangeError("too few bits for this model");
+    let block = heads;
+    while (block > 1 && (heads % block || block * dimension > fitted.block)) block--;
+    const shared = 2 * (model.full + model.sliding) * 4 * fitted.matrices * heads * block * dimension ** 2;
+    return { ...withCode(share * (heads * dimension)), shared };
+  }
+
+  // The format of a name, as tq/kv/names.py reads it. A RangeError says why there is none.
+  function formatOf(model, name) {
+    const budget = /^(?:fitted|fast)-(\d+(?:\.\d+)?)$/.exec(name);
+    if (budget) return fittedFormat(model, Number(budget[1]));
+    const [methods, ...options] = (name === "full" ? "exact" : name).split("+");
+    const sides = methods.split("/").map((side) => Object.hasOwn(recipes, side) && recipes[side]);
+    if (sides.length > 2 || sides.includes(false)) throw new RangeError("not the name of a recipe");
+    const [keys, values = keys] = sides;
+    if (keys.evicts || values.evicts) throw new RangeError("only the command counts eviction");
+    const differing = ["sinks", "window", "windowBits", "centre"].find((x) => keys[x] !== values[x]);
+    if (differing) throw new RangeError(`its two sides differ in ${differing}`);
+
+    const [format, given] = [{ ...keys, shared: 0 }, new Set()];
+    for (const option of options) {
+      const [field, value] = option.split("=");
+      if (given.has(field)) throw new RangeError(`${field} is given twice`);
+      given.add(field);
+      if (/^(sinks|window)=\d+$/.test(option)) format[field] = Number(value);
+      else if (/^centre(=off)?$/.test(option)) format.centre = !value;
+      else if (!/^(key|value)_scale$/.test(field) || !scales.includes(value))
+        throw new RangeError(`${option} is not an option`);
+    }
+    if (format.sinks > 4096) throw new RangeError("too many sinks");
+    const [first, second] = [keys, values].map((x) => x[format.centre ? "centred" : "plain"][model.dimension]);
+    if (!first || !second) throw new RangeError(`cannot store dimension ${model.dimension} in this way`);
+    // In a pair, a quantizer stores the values as it would the keys.
+    const costs = [first[0], second[sides.length === 2 && values.isQuantizer ? 0 : 1]];
+    const overHeads = ([code, statistics, ...rest]) => [model.heads * code, model.heads * statistics, ...rest];
+    return { ...format, costs: costs.map(overHeads) };
   }
 
   function longest(model, format, budget) {
     // A cache shrinks when a group of exact tokens is coded, so it may have been larger just before.
     const fits = (tokens) =>
       cacheBytes(model, format, tokens) <= budget &&
-      format.costs[model.dimension].every(([, , , group, residual]) => {
+      format.costs.every(([, , group, residual]) => {
         const since = (((tokens - residual) % group) + group) % group;
         return group === 1 || cacheBytes(model, format, tokens - 1 - since) <= budget;
       });
@@ -79,26 +130,28 @@
   }
 
   // A format's two rows, its numbers and its bar, and whether it fits.
-  function rows(name, format, model, { tokens, batch, weights, memory }) {
+  function rows(name, model, { tokens, batch, weights, memory }) {
     const label = element("th", { scope: "row" }, name);
-    if (!format.costs[model.dimension]) {
-      const why = element("td", { colSpan: 3 }, `cannot store dimension ${model.dimension}`);
+    let format;
+    try {
+      format = formatOf(model, name);
+    } catch (error) {
+      const why = element("td", { colSpan: 3 }, error.message);
       return [element("tbody", {}, element("tr", {}, label, why)), false];
     }
     const one = cacheBytes(model, format, tokens);
-    const coordinates = 2 * model.heads * model.dimension * overLayers(model, (w) => visible(tokens, w));
-    const [bits, cache] = [(8 * one) / coordinates, batch * one];
-    const fits = weights + cache <= memory;
-    const most = longest(model, format, Math.floor(Math.max(memory - weights, 0) / batch));
+    const [bits, cache] = [(8 * one) / coordinates(model, tokens), batch * one];
+    const free = memory - weights - format.shared;
+    const most = longest(model, format, Math.floor(Math.max(free, 0) / batch));
     const numbers = element(
       "tr",
       {},
       label,
-      figure(bits, written(bits, 2)),
-      figure(cache, size(cache), fits ? "" : "does not fit"),
+      figure(bits, written(bits, 2), format.shared ? `${size(format.shared)} of tables` : ""),
+      figure(cache, size(cache), cache <= free ? "" : "does not fit"),
       figure(most, most ? written(most) : "none", most === model.limit ? "model's limit" : ""),
     );
-    return [element("tbody", {}, numbers, bar(weights, cache, memory)), fits];
+    return [element("tbody", {}, numbers, bar(weights, cache + format.shared, memory)), cache <= free];
   }
 
   function fault(model) {
@@ -123,9 +176,8 @@
     const [tokens, batch] = [number("tokens"), number("batch")];
     const weights = Math.ceil((Math.round(model.parameters * 1e9) * number("bits")) / 8);
     const memory = Math.floor(number("memory") * number("unit"));
-    const all = Object.entries(formats).map(([name, format]) =>
-      rows(name, format, model, { tokens, batch, weights, memory }),
-    );
+    const names = new Set([...(fields.names.value.match(/[^\s,]+/g) ?? []), ...shown]);
+    const all = [...names].map((name) => rows(name, model, { tokens, batch, weights, memory }));
     table.replaceChildren(table.tHead, ...all.map(([body]) => body));
     const fitting = all.filter(([, fits]) => fits).length;
     status.replaceChildren(
@@ -154,6 +206,8 @@
 
   fields.model.prepend(...Object.keys(models).map((name) => new Option(name)));
   fields.dimension.append(...dimensions.map((dimension) => new Option(dimension)));
+  const offered = Object.keys(recipes).filter((name) => !recipes[name].evicts);
+  fields.names.list.append(...[...offered, "fitted-3", "fast-3"].map((name) => new Option(name)));
   fields.model.value = "Llama 3.1 8B";
   change(fields.model);
   form.addEventListener("input", (event) => change(event.target));

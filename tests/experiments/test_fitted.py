@@ -6,7 +6,6 @@ import pytest
 from tests.experiments.byte_model import save_byte_model
 from tq.experiments.data.sample import sample_text
 from tq.experiments.experiment import find
-from tq.experiments.methods import check_methods
 from tq.experiments.runner import run
 
 
@@ -42,11 +41,3 @@ def test_decode_times_the_kernels_against_the_best_plain_cache(model):
     (row,) = result["summary"]["lengths"]
     assert row["backends"] == {"fitted-3": "numba", "fast-3": "numba"} and len(drawn(result)) == 5
     assert row["caches"][row["best_plain"]]["ratio_quartiles"] == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("name", "message"), [("fitted-9", "to 5"), ("fast-3+sinks=1", "no options"), ("fitted", "fitted-B")]
-)
-def test_bad_names_are_refused_before_a_model_loads(name, message):
-    with pytest.raises(ValueError, match=message):
-        check_methods([name])

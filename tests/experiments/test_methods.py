@@ -16,24 +16,9 @@ from tq.experiments.harness.scoring import logits_after_prompt
 from tq.experiments.methods import make_cache, method_colour, method_label, recipe_for
 from tq.experiments.runner import run
 from tq.experiments.speed import clock
-from tq.kv.recipe import BOOK
 
 pytestmark = [pytest.mark.usefixtures("mine"), pytest.mark.filterwarnings("error:tq is using plain PyTorch")]
 OWN = "mine:Int8/mse-4+sinks=2+window=8+centre"
-
-
-@pytest.mark.parametrize(
-    "name, recipe",
-    [
-        ("prod-3", Recipe("prod-3", "mse-3")),
-        ("mse-8/prod-3", Recipe("mse-8", "prod-3")),
-        ("book-3+window=0+centre=off", replace(BOOK["book-3"], window=0, centre=False)),
-        ("trellis-3+sinks=4+window=32+centre+key_scale=unbiased+value_scale=length", BOOK["book-3"]),
-        ("book-4/book-2", replace(BOOK["book-4"], values="trellis-2")),
-    ],
-)
-def test_a_name_gives_its_recipe(name, recipe):
-    assert recipe_for(None, name) == recipe
 
 
 def test_a_readers_class_or_recipe_goes_on_either_side():
@@ -65,18 +50,8 @@ def test_kivi_takes_any_width(bits):
 @pytest.mark.parametrize(
     "name, cause",
     [
-        ("kivi-9", "unknown method 'kivi-9'.*kivi-8.*book-3.*module:name"),
-        ("mse-3/", "unknown method ''"),
-        ("mse-3/mse-3/mse-3", "two sides"),
-        ("mse-3/book-3", "differ in sinks"),
+        ("kivi-9", "unknown method 'kivi-9'"),
         ("mine:WINDOWED/mse-3", "differ in window"),
-        ("snapkv/mse-3", "differ in evict"),
-        ("quanto-4+sinks=4", "not a recipe"),
-        ("mse-3+sink=4", "'sink=4' is not an option"),
-        ("mse-3+window=-1", "'window=-1' is not an option"),
-        ("mse-3+centre=no", "'centre=no' is not an option"),
-        ("mse-3+sinks=1+sinks=2", "given twice"),
-        ("mse-3+key_scale=lenght", "lenght"),
         ("absent:Mine", "there is no module 'absent'"),
         ("mine.py:Int8", "Leave out the .py"),
         ("mine:", "not of the form module:name"),

@@ -7,11 +7,22 @@ from pathlib import Path
 import pytest
 
 from book import calculator_data
+from tq.kv.names import recipes
 from tq.plan.__main__ import main
 
 
-@pytest.mark.slow
-def test_the_data_file_is_current():
+def test_the_data_file_has_every_name_and_a_sample_of_it_is_current():
+    lines = re.findall(
+        r'(?m)^ +"(.+?)": (\{"sinks".*"plain".*\}),$', calculator_data.TARGET.read_text("utf-8")
+    )
+    written = dict(lines)
+    assert list(written) == list(recipes()), "run `python -m book.calculator_data`"
+    for name in ("kivi-2", "paper-3.5", "compact-3"):
+        assert written[name] == json.dumps(calculator_data.row(name, recipes()[name]))
+
+
+@pytest.mark.sweep
+def test_the_whole_data_file_is_current():
     written = calculator_data.TARGET.read_text(encoding="utf-8")
     assert written == calculator_data.script(), "run `python -m book.calculator_data`"
 

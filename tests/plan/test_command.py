@@ -86,6 +86,28 @@ def test_a_format_that_does_not_suit_the_model_says_why_in_its_row(plan):
     assert row(text, "fp8").startswith("8.00")
 
 
+def test_a_fitted_recipe_spends_its_budget_and_its_tables_take_room(plan):
+    text = plan(
+        "--memory 2MB --tokens 2048 --dtype float32 --weights 1.5MB --methods fast-3,compact-3+centre"
+    )
+    # The cache alone would fit. Keys and values of 2 layers each have 8 matrices of 64 x 64 floats.
+    assert (
+        row(text, "fast-3").startswith("3.00 196.61 kB no") and f"{4 * 8 * 64 * 64 * 4 / 1000:.2f} kB" in text
+    )
+    assert "centres by itself" in text
+
+
+@pytest.mark.parametrize("stated", [32_768, 131_072])
+def test_yarn_stretches_the_limit_once(plan, stated):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
+    assert "limit is 131,072" in plan(max_position_embeddings=stated, rope_scaling=yarn)
+
+
+def test_a_byte_order_mark_changes_nothing(plan, tmp_path):
+    (tmp_path / "marked.json").write_text(json.dumps(CONFIG, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert plan(model="marked.json").partition("\n")[2] == plan().partition("\n")[2]
+
+
 def test_gb_and_gib_differ():
     sizes = [parse_size(text).nbytes for text in ("24GB", "24 GiB", "1.5gb", "15360MiB")]
     assert sizes == [24 * 10**9, 24 * 2**30, 15 * 10**8, 15 * 2**30]
@@ -100,6 +122,9 @@ def test_gb_and_gib_differ():
         ("--memory 1GB --batch 1.5", {}, "--batch"),
         ("--memory 1GB --dtype int8", {}, "--dtype"),
         ("--memory 1GB --methods q5_0", {}, "unknown method 'q5_0'"),
+        ("--memory 1GB --methods quanto-4", {}, "not a recipe"),
+        ("--memory 1GB", {"num_hidden_layers": 10**6}, "up to 1,000 layers"),
+        ("--memory 1GB", {"head_dim": 2**24}, "dimension 1,024"),
         ("--memory 1GB --methods ,", {}, "no method"),
         ("--memory 1GB", {"model": "missing"}, "no file or folder"),
         ("--memory 1GB", {"model_type": None}, "no model_type"),

@@ -1,22 +1,24 @@
-"""Every named recipe against the bytes that a live cache holds, and the weights against real models."""
+"""The planner against the bytes that live caches hold, and the weights against real models."""
 
+import gc
+import tracemalloc
 from functools import cache
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import tq
 from tests.kv import every_model
 from tests.kv.helpers import feed, lossless_cache
-from tests.tiny import tiny_model, tokens
-from tq.baselines.names import BASELINES
+from tests.profile.fitted import fitted, profile_of
+from tests.tiny import COMMON, tiny_model, tokens
 from tq.experiments.harness.models import DEFAULT_MODEL
-from tq.experiments.methods import recipe_for
-from tq.kv.recipe import BOOK, QUANTIZERS
+from tq.kv.names import fitted_budget
 from tq.plan import Planner
 
 KINDS = {
@@ -27,7 +29,6 @@ KINDS = {
 COMPOUND = ["q8_0/q4_0", "kivi-2/mse-3+sinks=2+window=70", "snapkv+window=8", "kivi-4+centre"]
 # These differ in how they keep tokens. The other names differ from one of them only in a row's bytes.
 SCHEDULES = ["q4_0", "kivi-2", "snapkv", "pyramidkv", "paper-3.5", "book-3", *COMPOUND]
-NAMES = dict.fromkeys([*BASELINES, *QUANTIZERS, *BOOK, *COMPOUND])
 
 
 @cache
@@ -42,15 +43,13 @@ def held(live):
     return nbytes - spare
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [("dense", name) for name in NAMES] + [(kind, x) for kind in ("sliding", "hybrid") for x in SCHEDULES],
-)
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_live_cache_holds_the_planned_bytes_after_a_prompt(kind, name):
     model, planner = planned(kind)
     batch = 1 if kind == "hybrid" else 2  # A recurrent layer also has 8 bytes that all sequences share.
-    for length in (20, 300) if name in SCHEDULES else (140,):
-        live = tq.TurboQuantCache(model, recipe_for(None, name), "torch")
+    for length in (20, 300):
+        live = tq.TurboQuantCache(model, name, "torch")
         feed(model, live, tokens(length, batch), length)
         assert batch * planner.nbytes(length, name) == held(live)
         assert planner.bits_per_value(length, name) == live.bits_per_value
@@ -63,7 +62,7 @@ def test_a_live_cache_holds_the_planned_bytes_after_a_prompt(kind, name):
 def test_groups_are_counted_as_they_fill_and_are_coded(kind):
     model, planner = planned(kind)
     live, pieces = (
-        tq.TurboQuantCache(model, recipe_for(None, "kivi-2"), "torch"),
+        tq.TurboQuantCache(model, "kivi-2", "torch"),
         [126, 1, 1, 1, 126, 1, 1, 126, 1],
     )
     for count, length in zip(pieces, accumulate(pieces), strict=True):
@@ -81,6 +80,60 @@ def test_the_longest_context_is_the_last_before_any_that_does_not_fit(name):
         first_too_long = next(length for length, size in enumerate(sizes) if size > budget)
         assert planner.longest(budget, name) == first_too_long - 1
         assert planner.longest(budget, name, limit=100) == min(first_too_long - 1, 100)
+
+
+@pytest.mark.parametrize("name", ["fitted-3", "fast-2.5"])
+@pytest.mark.parametrize(
+    "kind, low, high", [("llama", 0.95, 1), ("lfm2", 0.95, 1), ("gemma3_text", 0.8, 1.2)]
+)
+def test_a_fitted_recipe_is_counted_from_the_config_alone(kind, low, high, name):
+    model, profile = fitted(kind, **({"sliding_window": 128} if kind == "gemma3_text" else {}))
+    planner = Planner(model.config, torch.float32)
+    live = tq.TurboQuantCache(model, profile.recipe(*fitted_budget(name)), "torch")
+    for count, length in ((100, 100), (1948, 2048), (1000, 3048)):
+        feed(model, live, tokens(count), count)
+        assert low < held(live) / planner.nbytes(length, name) <= high
+
+
+def test_a_profile_and_its_tables_take_no_more_than_is_planned():
+    def in_tensors():
+        gc.collect()
+        storages = [x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor and x.is_cpu]
+        return sum({x.data_ptr(): x.nbytes() for x in storages}.values())
+
+    def used_recipe():
+        recipe = profile_of(model).recipe(3)
+        feed(model, tq.TurboQuantCache(model, recipe, "numba"), tokens(9), [8, 1])
+        return recipe
+
+    model = tiny_model(head_dim=64)
+    used_recipe()  # This loads the kernels.
+    before = in_tensors()
+    tracemalloc.start()
+    _recipe = used_recipe()
+    taken = in_tensors() - before
+    arrays = tracemalloc.take_snapshot().filter_traces(
+        [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+    )
+    tracemalloc.stop()
+    taken += sum(trace.size for trace in arrays.traces)
+    assert 0.6 < taken / Planner(model.config).shared_bytes("fitted-3") <= 1
+
+
+@pytest.mark.parametrize("kind", ["mistral3", "llava", "qwen2_5_vl"])
+def test_a_model_that_also_reads_images(kind):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = dict(COMMON), sizes
+    if kind == "qwen2_5_vl":
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    with every_model.quiet(), torch.no_grad():
+        model = AutoModelForImageTextToText.from_config(config).eval()
+        live = tq.TurboQuantCache(model, "mse-3", "torch")
+        model(tokens(12), use_cache=True, **{every_model.cache_keyword(model): live})
+    planner = Planner(config, torch.float32)
+    assert (planner.nbytes(12, "mse-3"), planner.parameters) == (held(live), model.num_parameters())
 
 
 def test_a_method_may_differ_by_layer():

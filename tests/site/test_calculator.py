@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 from book.calculator_data import MODELS, planner
 from tests.site.test_pages import CONTRAST
+from tq.kv.names import recipes
 from tq.plan import Planner
 from tq.plan.report import FORMATS
 
@@ -40,23 +41,24 @@ def status(page):
     return page.locator(".tq-calculator [role=status]")
 
 
-def assert_agrees(page, model, memory, tokens, batch, weights):
+def assert_agrees(page, model, memory, tokens, batch, weights, more=()):
     assert int(status(page).locator("data").get_attribute("value")) == weights
     assert ("weights alone do not fit" in status(page).inner_text()) == (weights > memory)
     rows = page.locator(".tq-calculator tbody").evaluate_all(ROWS)
-    assert tuple(name for name, _, _ in rows) == FORMATS
+    assert tuple(name for name, _, _ in rows) == tuple(dict.fromkeys([*more, *FORMATS]))
     for name, cells, text in rows:
         if not cells:
             with pytest.raises((ValueError, NotImplementedError)):
                 model.nbytes(tokens, name)
             continue
         bits, cache = model.bits_per_value(tokens, name), batch * model.nbytes(tokens, name)
-        longest = model.longest(max(memory - weights, 0) // batch, name, limit=model.context_limit)
+        free = memory - weights - model.shared_bytes(name)
+        longest = model.longest(max(free, 0) // batch, name, limit=model.context_limit)
         assert [value for value, _ in cells] == [bits, cache, longest], name
         size, unit = cells[1][1].replace(",", "").split()
         assert (float(cells[0][1]), float(size)) == pytest.approx((bits, cache / UNITS[unit]), abs=0.00501)
         assert cells[2][1] == (f"{longest:,}" if longest else "none")
-        assert ("does not fit" in text) == (weights + cache > memory)
+        assert ("does not fit" in text) == (cache > free)
         assert ("model's limit" in text) == (longest == model.context_limit)
 
 
@@ -79,6 +81,21 @@ def test_a_typed_shape_has_the_planners_numbers(calculator):
             "gemma3_text", head_dim=dimension, max_position_embeddings=50_000, **shape
         )
         assert_agrees(calculator, Planner(config, torch.bfloat16), 960 * 2**20, 1000, 3, 10**9)
+
+
+@pytest.mark.parametrize("preset, tokens", [("gpt-oss 120B", 3000), ("Llama 3.1 8B", 100)])
+def test_every_name_has_the_planners_numbers_or_its_refusal(calculator, preset, tokens):
+    offered = calculator.locator("#tq-names option").all_text_contents()
+    assert set(recipes()) - set(offered) == {"snapkv", "pyramidkv"}
+    more = [
+        *offered,
+        *("fast-2.5", "fitted-1.5", "q8_0/q4_0", "kivi-2/prod-3+sinks=2+window=70", "mse-3+centre"),
+        *("book-4/book-2+centre=off+key_scale=norm", "mse-3/book-3", "compact-3+centre", "fitted-9"),
+        *("mse-3+sink=4", "mse-3+sinks=1+sinks=2", "mse-3+sinks=5000", "constructor", "<b>x</b>"),
+    ]
+    enter(calculator, model=preset, card=80, bits=4, batch=64, tokens=tokens, names=", ".join(more))
+    model = planner(preset)
+    assert_agrees(calculator, model, 80 * 10**9, tokens, 64, model.weight_bytes // 4, more)
 
 
 def test_a_bar_passes_the_end_of_the_memory_only_if_the_cache_does_not_fit(calculator):
@@ -115,7 +132,7 @@ def test_it_fits_a_phone_and_is_legible(calculator, theme):
     calculator.set_viewport_size({"width": 360, "height": 740})
     calculator.emulate_media(color_scheme=theme)
     expect(calculator.locator("html")).to_have_attribute("data-theme", theme)
-    enter(calculator, model="", batch=100)
+    enter(calculator, model="", batch=100, names="kivi-2/mse-3+sinks=2+window=70 snapkv")
     parts = calculator.locator(".tq-calculator :is(label, input, select, th, td, small, [role=status])")
     assert min(parts.evaluate_all(CONTRAST)) >= 4.5
     spills = (

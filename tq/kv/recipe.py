@@ -142,6 +142,8 @@ def make_methods(
             facts = {"layer": layer, "heads": x.shape[1], "dtype": x.dtype, "rope": rope}
             method = _make(choice, x.shape[3], seed, scale, **facts)
         method = OutliersFirst(method) if isinstance(method, OutlierSplit) else method
+        if recipe.centre and isinstance(method, Centred):
+            raise ValueError(f"{type(method).__name__} centres by itself, so the recipe must not")
         return Centred(method, rope) if recipe.centre else method
 
     seed = (int(recipe.seed) << 32) + 2 * layer  # No two layers or recipe seeds share a rotation.

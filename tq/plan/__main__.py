@@ -1,14 +1,15 @@
 """The command: python -m tq.plan MODEL --memory 24GB."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import NoReturn
 
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from tq.kv.names import FULL, as_recipe
+from tq.kv.names import FULL, as_recipe, fitted_budget
 from tq.plan.outline import quiet
 from tq.plan.planner import LIMIT, Planner
 from tq.plan.report import FORMATS, Report
@@ -60,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=[*FORMATS, "snapkv"],
         metavar="METHOD",
-        help="such as fp8, q8_0/q4_0, pyramidkv or mse-3+sinks=4+window=32; separated by commas or spaces",
+        help="such as fp8, q8_0/q4_0, fast-3 or mse-3+sinks=4+window=32; separated by commas or spaces",
     )
     add("--traceback", action="store_true", help="show where an error came from")
     return parser
@@ -77,9 +78,11 @@ def load_config(model: str) -> PreTrainedConfig:
     if not path.exists() and (path.is_absolute() or path.suffix == ".json" or model.startswith(".")):
         raise FileNotFoundError(f"there is no file or folder {model}")
     try:
-        kind = PreTrainedConfig.get_config_dict(model)[0].get("model_type")
-        if kind in CONFIG_MAPPING:
-            return AutoConfig.from_pretrained(model, trust_remote_code=False)
+        file = path / "config.json" if path.is_dir() else path
+        # Given bytes, `json` skips a byte-order mark, which transformers does not.
+        found = json.loads(file.read_bytes()) if path.exists() else PreTrainedConfig.get_config_dict(model)[0]
+        if (kind := found.get("model_type")) in CONFIG_MAPPING:
+            return CONFIG_MAPPING[kind].from_dict(found)
     except Exception as error:  # Missing, damaged and unusual configs raise errors that share no class.
         if path.exists() or not isinstance(error, OSError):
             raise ValueError(f"{model} is not a model's config: {error}") from error
@@ -99,7 +102,7 @@ def _plan(flags: argparse.Namespace) -> str:
     if not methods:
         raise ValueError("--methods names no method")
     for method in methods:
-        if method != FULL:
+        if method != FULL and not fitted_budget(method):
             as_recipe(method)  # A misspelt name is refused before anything is downloaded.
     config = load_config(flags.model)
     stated = config.dtype or config.get_text_config(decoder=True).dtype

@@ -1,69 +1,38 @@
-"""The bytes that one layer takes under a recipe: the arithmetic of `tq.kv.store`, without the tensors.
+"""Each layer's `Cost` under a recipe.
 
-Nothing here knows a method by name. A method's cost is found by running it on a few tokens.
+Nothing here knows a method by name. A method's cost is found by running it on a few tokens. A fitted recipe
+cannot be run without the model's weights, but its budget says what it costs.
 """
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tq.kv.costs import Cost
 from tq.kv.method import asked_for, encode, fit, schedule
 from tq.kv.recipe import Recipe, make_methods
 from tq.kv.scoring import Scoring
-from tq.kv.store import SHORT_WINDOW
-from tq.kv.window import STEP_BYTES
 from tq.plan.outline import AttentionLayer
+from tq.profile.measure import MAX_BLOCK, WINDOW, heads_in_block
+from tq.profile.profile import CONTEXT, code_budget, fitted_cost
 
-POSITION_BYTES = 8  # A layer records where each sink stands, as an int64.
-
-
-class Cost(NamedTuple):
-    """What a layer's keys cost, or its values, over all its heads."""
-
-    code: int  # the bytes of one token's code, scales included
-    exact: int  # the bytes of one token's exact copy
-    statistics: int  # the bytes kept once for a sequence
-    group: int  # these two are described in `tq.kv.method`
-    residual: int
-    recent: int  # the bytes of one token in the window
+Costs = tuple[Cost, ...]  # That of a layer's keys, and that of its values.
+# For a block of n channels, a recipe has five n x n tables: its basis and the inverse, the kernels' copies of
+# both, and its rotations. Its profile has two more bases. An eighth allows for all the smaller tables.
+MATRICES = 8
 
 
-def layer_bytes(recipe: Recipe, layer: AttentionLayer, dtype: torch.dtype, tokens: int, spare: bool) -> int:
-    """What the layer holds after a prompt of `tokens`. With `spare`, the most that its buffers can take."""
-    if recipe.evict and not layer.sliding_window:
-        index = asked_for(recipe.evict, layer=layer.index).get("layer", 0)
-        tokens = _kept(recipe.evict, layer.heads, layer.widths[0], index, layer.depth, tokens)
-    window = min(tokens, recipe.window, layer.sliding_window or tokens)
-    total = recipe.sinks * POSITION_BYTES
-    for cost in costs(recipe, layer, dtype):
-        coded = max(tokens - cost.residual, 0) // cost.group * cost.group
-        codes = max(coded - (tokens - layer.visible(tokens)), 0)
-        copies = max(window, tokens - coded)  # A token that waits for its code is exact.
-        if spare and layer.sliding_window:
-            codes += cost.group  # Only whole groups leave, and not before the step is over.
-            codes += max(32, codes // 9)  # This is the slack at which `Store.resize` shrinks a buffer.
-        elif spare:
-            codes += max(16, codes // 16)
-        if spare and recipe.window > SHORT_WINDOW:
-            copies += window // 16
-        total += codes * cost.code + recipe.sinks * cost.exact + copies * cost.recent + cost.statistics
-    return total
-
-
-def costs(recipe: Recipe, layer: AttentionLayer, dtype: torch.dtype) -> tuple[Cost, ...]:
-    """The cost of the layer's keys and that of its values. It raises whatever the methods refuse."""
+def costs(recipe: Recipe, layer: AttentionLayer, dtype: torch.dtype) -> Costs:
+    """It raises whatever the recipe's methods refuse."""
     # Layers of one shape share an answer, unless a method asks which layer it is in.
     by_layer = any(callable(x) and asked_for(x, layer=0) for x in (recipe.keys, recipe.values))
     return _measure(recipe, layer.heads, layer.widths, layer.index if by_layer else 0, dtype)
 
 
 @lru_cache(maxsize=1024)
-def _measure(
-    recipe: Recipe, heads: int, widths: tuple[int, int], index: int, dtype: torch.dtype
-) -> tuple[Cost, ...]:
+def _measure(recipe: Recipe, heads: int, widths: tuple[int, int], index: int, dtype: torch.dtype) -> Costs:
     generator, found = torch.Generator().manual_seed(0), []
     no_keys, no_values = (torch.empty(1, heads, 0, width, dtype=dtype) for width in widths)
     for method, width in zip(make_methods(recipe, index, no_keys, no_values), widths, strict=True):
@@ -73,10 +42,37 @@ def _measure(
         statistics = fit(method, x.to(dtype), positions, query.to(dtype))
         code = encode(method, x, positions, statistics)[:, :, 0].nbytes
         held = sum(statistic.nbytes for statistic in statistics.values())
-        exact = heads * width * dtype.itemsize
-        recent = heads * (width + STEP_BYTES) if recipe.window_bits else exact
-        found.append(Cost(code, exact, held, group, residual, recent))
+        exact = dtype.itemsize, recipe.sinks, recipe.window, recipe.window_bits
+        found.append(Cost(heads, width, *exact, code, held, group, residual))
     return tuple(found)
+
+
+def fitted_costs(bits: float, layers: list[AttentionLayer], dtype: torch.dtype) -> list[Costs]:
+    """Each layer's costs if the codes spend the whole budget, and every coordinate has an equal share."""
+    shapes = [(x.heads, width, x.visible(CONTEXT)) for x in layers for width in x.widths]
+    share = code_budget(bits, shapes, WINDOW) / sum(x.coordinates(CONTEXT) for x in layers)
+    if share <= 0:
+        raise ValueError(f"{bits:g} bits are too few for this model: the exact tokens already take more")
+    return [
+        tuple(fitted_cost(x.heads, n, WINDOW, dtype.itemsize, share * (x.heads * n)) for n in x.widths)
+        for x in layers
+    ]
+
+
+def fitted_tables(layers: list[AttentionLayer]) -> int:
+    """The most bytes that a profile and the tables of one of its recipes take. They are all float32."""
+    shapes = [(layer.heads, width) for layer in layers for width in layer.widths]
+    return sum(
+        4 * MATRICES * heads * dim * dim * heads_in_block(heads, dim, MAX_BLOCK) for heads, dim in shapes
+    )
+
+
+def kept(recipe: Recipe, layer: AttentionLayer, tokens: int) -> int:
+    """How many of a prompt's tokens the layer keeps."""
+    if not recipe.evict or layer.sliding_window:
+        return tokens
+    index = asked_for(recipe.evict, layer=layer.index).get("layer", 0)
+    return _kept(recipe.evict, layer.heads, layer.widths[0], index, layer.depth, tokens)
 
 
 @lru_cache(maxsize=2**16)

@@ -12,16 +12,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModel, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from transformers.utils import logging
 
 from tq.baselines.exact import Exact
 from tq.kv.argument import cache_argument
 from tq.kv.cache import TurboQuantCache
+from tq.kv.costs import visible
 from tq.kv.layer import PackedLayer
 from tq.kv.recipe import Recipe
+
+MAKERS = (
+    (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.AutoModelForCausalLM),
+    (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.AutoModelForImageTextToText),
+)
+MAX_LAYERS, MAX_HEADS, MAX_WIDTH = 1000, 1024, 1024  # Far larger models would take minutes to plan for.
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,7 @@ class AttentionLayer:
     depth: int = 1  # how many of those there are
 
     def visible(self, tokens: int) -> int:
-        """The tokens that the next query can see. Its own completes a sliding window, so one fewer stays."""
-        return min(tokens, self.sliding_window - 1) if self.sliding_window else tokens
+        return visible(tokens, self.sliding_window)
 
     def coordinates(self, tokens: int) -> int:
         """The numbers that a plain cache holds."""
@@ -58,10 +65,16 @@ def quiet() -> Iterator[None]:
 @quiet()
 def build(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     """The config's model on the meta device. Only transformers' own code runs."""
-    if not config.is_encoder_decoder and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    makers = [maker for types, maker in MAKERS if type(config) in types]
+    if not makers and not config.is_encoder_decoder:
         raise NotImplementedError(f"transformers has no causal language model of type {config.model_type!r}")
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if (getattr(part, "num_hidden_layers", None) or 0) > MAX_LAYERS:
+            raise NotImplementedError(
+                f"the planner takes up to {MAX_LAYERS:,} layers, and the config has more"
+            )
     # An encoder-decoder model is built whole, or the cache would see only its decoder.
-    maker = AutoModel if config.is_encoder_decoder else AutoModelForCausalLM
+    maker = AutoModel if config.is_encoder_decoder else makers[0]
     # Experts are otherwise chosen by looking at values, and meta tensors have none.
     options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "batched_mm"}
     with torch.device("meta"):
@@ -103,7 +116,22 @@ def cache_contents(model: Any) -> tuple[list[AttentionLayer], list[Tensor]]:
             layers.append(AttentionLayer(keys.shape[1], widths, window, False, index, depth))
     if not layers:
         raise NotImplementedError(f"{name} stores no keys or values in a cache")
+    if any(layer.heads > MAX_HEADS or max(layer.widths) > MAX_WIDTH for layer in layers):
+        raise NotImplementedError(f"the planner takes up to {MAX_HEADS:,} heads of dimension {MAX_WIDTH:,}")
     return layers, states
+
+
+def context_limit(config: PreTrainedConfig) -> int | None:
+    """The longest context that the config provides for, if it says."""
+    text = config.get_text_config(decoder=True)
+    limit, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+    if limit is not None and limit < 1:
+        raise ValueError(f"max_position_embeddings must be 1 or more, not {limit}")
+    if limit and rope.get("rope_type") == "yarn":  # Some configs count YaRN's stretch, and some do not.
+        return max(
+            limit, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", limit))
+        )
+    return limit
 
 
 def _recurrent_states(layer: Any) -> list[Tensor]:

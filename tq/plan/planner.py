@@ -7,10 +7,10 @@ import torch
 from transformers import PreTrainedConfig
 
 from tq.kv.cache import TurboQuantCache
-from tq.kv.names import FULL, as_recipe
+from tq.kv.names import FULL, as_recipe, fitted_budget
 from tq.kv.recipe import Recipe
-from tq.plan.costs import costs, layer_bytes
-from tq.plan.outline import build, cache_contents
+from tq.plan.costs import Costs, costs, fitted_costs, fitted_tables, kept
+from tq.plan.outline import build, cache_contents, context_limit
 
 Storage = str | Recipe | torch.dtype
 LIMIT = 2**40  # tokens
@@ -19,9 +19,10 @@ LIMIT = 2**40  # tokens
 class Planner:
     """The memory of one sequence's cache between steps. A step's temporaries are not counted.
 
-    A `storage` is a `Recipe`, a name such as `"book-3"`, `"q8_0/q4_0"` or `"snapkv"`, or a dtype for a plain
+    A `storage` is a `Recipe`, a name such as `"book-3"`, `"q8_0/q4_0"` or `"fast-3"`, or a dtype for a plain
     cache. `"full"` is the model's own dtype. The tokens are taken to be one prompt, which matters only to a
-    recipe that evicts. Whatever `TurboQuantCache` refuses, model or recipe, is refused here.
+    recipe that evicts. Whatever `TurboQuantCache` refuses, model or recipe, is refused here. `fitted-B` and
+    `fast-B` are counted from their budget, with no profile.
 
     Args:
         config: A causal language model's config.
@@ -33,7 +34,7 @@ class Planner:
         recurrent_bytes: The state of recurrent layers, which neither grows nor is packed.
         parameters: How many the model has. Tied ones count once, and every expert counts.
         weight_bytes: Their size in `dtype`, even if the config is that of a quantized checkpoint.
-        context_limit: The config's `max_position_embeddings`, or None if it has none.
+        context_limit: The config's `max_position_embeddings`, stretched by any YaRN, or None if it has none.
     """
 
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype = torch.bfloat16) -> None:
@@ -44,10 +45,8 @@ class Planner:
         self.recurrent_bytes = sum(state.nbytes for state in self._states)
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
         self.weight_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
-        self.context_limit = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
-        if self.context_limit is not None and self.context_limit < 1:
-            raise ValueError(f"max_position_embeddings must be 1 or more, not {self.context_limit}")
-        self._accepted: set[Recipe] = set()
+        self.context_limit = context_limit(config)
+        self._resolved: dict[str | Recipe, tuple[Recipe, list[Costs]]] = {}
 
     def nbytes(self, tokens: int, storage: Storage, spare: bool = False) -> int:
         """The bytes that `tokens` take: codes, scales, exact tokens, statistics and recurrent states.
@@ -56,17 +55,24 @@ class Planner:
         """
         if not isinstance(tokens, Integral) or tokens < 0:
             raise ValueError(f"tokens must be a whole number, 0 or more, not {tokens!r}")
-        tokens, storage, total = int(tokens), self._resolve(storage), self.recurrent_bytes
+        (recipe, by_layer), tokens, total = self._resolve(storage), int(tokens), self.recurrent_bytes
         if not tokens:
             return 0
-        for layer in self.layers:
-            if isinstance(storage, torch.dtype):
-                total += layer.coordinates(tokens) * storage.itemsize
-            elif layer.packable:
-                total += layer_bytes(storage, layer, self.dtype, tokens, spare)
+        plain = storage if isinstance(storage, torch.dtype) else self.dtype
+        for layer, sides in zip(self.layers, by_layer, strict=True):
+            if sides and layer.packable:
+                held = kept(recipe, layer, tokens)
+                total += sum(cost.nbytes(held, layer.sliding_window, spare) for cost in sides)
             else:
-                total += layer.coordinates(tokens) * self.dtype.itemsize
+                total += layer.coordinates(tokens) * plain.itemsize
         return total
+
+    def shared_bytes(self, storage: Storage) -> int:
+        """For `fitted-B` and `fast-B`, the most that the profile and its tables take, once for all sequences.
+
+        For anything else it is 0: rotations and codebooks are not counted.
+        """
+        return fitted_tables(self.layers) if isinstance(storage, str) and fitted_budget(storage) else 0
 
     def bits_per_value(self, tokens: int, storage: Storage) -> float:
         """`nbytes`, in bits for each number that a plain cache would hold, as a live cache reports it."""
@@ -86,8 +92,10 @@ class Planner:
             raise ValueError(f"the budget must be a number of bytes, 0 or more, not {budget!r}")
         if limit is not None and (not isinstance(limit, Integral) or limit < 0):
             raise ValueError(f"the limit must be a whole number of tokens, 0 or more, not {limit!r}")
-        storage, top = self._resolve(storage), LIMIT if limit is None else min(limit, LIMIT)
-        schedules = self._schedules(storage) if isinstance(storage, Recipe) else set()
+        top = LIMIT if limit is None else min(limit, LIMIT)
+        schedules = {
+            (x.group, x.residual) for sides in self._resolve(storage)[1] for x in sides if x.group > 1
+        }
 
         def peak(tokens: int) -> int:
             # A cache shrinks when a group of exact tokens is coded, so it may have been larger just before.
@@ -98,18 +106,15 @@ class Planner:
             return torch.inf if limit is None else top
         return bisect_right(range(top), budget, key=peak) - 1
 
-    def _schedules(self, recipe: Recipe) -> set[tuple[int, int]]:
-        """The `group` and `residual` of each method that codes several tokens together."""
-        found = (cost for x in self.layers if x.packable for cost in costs(recipe, x, self.dtype))
-        return {(cost.group, cost.residual) for cost in found if cost.group > 1}
-
-    def _resolve(self, storage: Storage) -> Recipe | torch.dtype:
-        if isinstance(storage, torch.dtype):
-            return storage
-        if storage == FULL:
-            return self.dtype
-        recipe = as_recipe(storage) if isinstance(storage, str) else as_recipe(storage)
-        if recipe not in self._accepted:
+    def _resolve(self, storage: Storage) -> tuple[Recipe, list[Costs]]:
+        """A recipe that evicts as `storage` does, and each layer's costs. A plain layer has none."""
+        if isinstance(storage, torch.dtype) or storage == FULL:
+            return Recipe(), [()] * len(self.layers)
+        if isinstance(storage, str) and (budget := fitted_budget(storage)):
+            return Recipe(), fitted_costs(budget[0], self.layers, self.dtype)
+        if storage not in self._resolved:
+            recipe = as_recipe(storage)
             TurboQuantCache(self.model, recipe, "torch")  # It raises if the recipe does not suit the model.
-            self._accepted.add(recipe)
-        return recipe
+            found = [costs(recipe, x, self.dtype) if x.packable else () for x in self.layers]
+            self._resolved[storage] = recipe, found
+        return self._resolved[storage]

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from math import inf
 from textwrap import fill
 
-from tq.kv.names import FULL, as_recipe
+from tq.kv.names import FULL, as_recipe, fitted_budget
 from tq.plan.planner import Planner
 from tq.plan.sizes import Size, format_size
 
-# These formats keep every token, and the site's calculator has them too.
+# The command and the site's calculator show these unless they are asked for others.
 FORMATS = (
     *("full", "fp8", "q8_0", "q4_0", "kivi-4", "kivi-2", "polarquant", "mse-8", "mse-4", "mse-3", "mse-2"),
     *("paper-3.5", "paper-2.5", "turbo4", "turbo3", "book-4", "book-3", "book-2"),
+    *("compact-4", "compact-3", "fitted-3"),
 )
 LEFT_OUT = (
     "The bits count scales, exact tokens and statistics. Left out: activations, which a long prompt makes "
@@ -94,10 +95,11 @@ class Report:
         planner, limit = self.planner, self.planner.context_limit
         bits = planner.bits_per_value(self.tokens, method)
         cache = self.batch * planner.nbytes(self.tokens, method)
-        longest = planner.longest(max(self.free, 0) // self.batch, method, limit=limit)
+        free = self.free - planner.shared_bytes(method)
+        longest = planner.longest(max(free, 0) // self.batch, method, limit=limit)
         reach = "any" if longest == inf else f"{longest:,}" if longest else "none"
         capped = " (the model's limit)" if longest == limit else ""
-        fits = "yes" if cache <= self.free else "no"
+        fits = "yes" if cache <= free else "no"
         return f"{bits:19.2f}  {self._size(cache):>12}  {fits:4}  {reach:>15}{capped}"
 
     def _notes(self, methods: Sequence[str]) -> list[str]:
@@ -109,6 +111,11 @@ class Report:
                 "This checkpoint is quantized, but its config does not tell its size, so the weights above "
                 "are counted unquantized. Give the size of its weight files as --weights."
             )
-        if any(method != FULL and as_recipe(method).evict for method in methods):
+        if shared := max(map(self.planner.shared_bytes, methods)):
+            notes.append(
+                f"A fitted recipe also needs up to {self._size(shared)} for its profile and tables, whatever "
+                "the batch. The last two columns allow for that."
+            )
+        if any(as_recipe(x).evict for x in methods if x != FULL and not fitted_budget(x)):
             notes.append("A method that evicts is counted on one prompt. It keeps every token that follows.")
         return [*notes, LEFT_OUT]

@@ -97,7 +97,7 @@ def _pieces(tokenizer: Any, documents: list[str], length: int) -> Iterator[Tenso
                 yield torch.tensor(piece)
 
 
-def _heads_in_block(heads: int, dim: int, most: int) -> int:
+def heads_in_block(heads: int, dim: int, most: int) -> int:
     """The largest divisor of `heads` that has at most so many channels, or else 1."""
     return max(h for h in range(1, heads + 1) if heads % h == 0 and (h == 1 or h * dim <= most))
 
@@ -113,7 +113,7 @@ class _Moments:
 
     def add(self, sample: Sample) -> None:
         heads, _, dim = sample.vectors.shape
-        size = _heads_in_block(heads, dim, MAX_BLOCK)
+        size = heads_in_block(heads, dim, MAX_BLOCK)
         centred = sample.vectors - sample.vectors[:, 1:PROMPT].mean(1, keepdim=True)
         x, g = (
             z[:, SINKS:].unflatten(0, (-1, size)).transpose(1, 2).flatten(2)
@@ -130,7 +130,7 @@ class _Moments:
     def measured(self, rope: Rope | None, held: int) -> Measured:
         mean, s, g = self.total / self.tokens, self.covariance / self.tokens, self.curvature / self.tokens
         dim, basis = mean.shape[1], full_basis(s, g)
-        n = dim * _heads_in_block(s.shape[1] // dim, dim, MAX_FAST_BLOCK)
+        n = dim * heads_in_block(s.shape[1] // dim, dim, MAX_FAST_BLOCK)
         # A smaller block's matrices lie along the diagonal of the larger one's.
         parts = [m.unfold(1, n, n).unfold(2, n, n).diagonal(dim1=1, dim2=2) for m in (s, g)]
         fast_s, fast_g = (m.permute(0, 3, 1, 2).flatten(0, 1) for m in parts)

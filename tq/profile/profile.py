@@ -1,6 +1,7 @@
 """What `tq.fit` measured: its file, and the recipe that it gives for a budget of bits."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tq import files
+from tq.kv.costs import Cost
 from tq.kv.identity import ROUNDING, name_of
 from tq.kv.names import check_bits
 from tq.kv.recipe import Recipe
 from tq.kv.rope import Rope
 from tq.kv.transform import AfterRope, BeforeRope, TransformCode
-from tq.kv.window import STEP_BYTES
 from tq.profile.allocation import allocate, transform_code
 from tq.profile.bases import Basis
 
@@ -35,11 +36,18 @@ class Measured(NamedTuple):
     fast_penalty: float
     held: int  # The tokens that the layer holds out of `CONTEXT`, which a sliding window limits.
 
-    def fixed_bytes(self, window: int) -> int:
-        """All but the codes, in a float32 model: sinks, the mean, the window, and the places of a few."""
-        heads, dim = self.mean.shape
-        window = min(window, self.held + 1)
-        return heads * (4 * dim * (SINKS + 1) + window * (dim + STEP_BYTES)) + 4 * SINKS + 8
+
+def fitted_cost(heads: int, dim: int, window: int, itemsize: int = 4, code: float = 0) -> Cost:
+    """How a fitted recipe stores a layer's keys or values. It keeps a float32 mean and an int64 padding."""
+    return Cost(heads, dim, itemsize, SINKS, window, 8, code, statistics=4 * heads * dim + 8)
+
+
+def code_budget(bits: float, shapes: Iterable[tuple[int, ...]], window: int) -> float:
+    """The bytes that `bits` leave for codes in a float32 model. Each shape is (heads, dim, tokens held)."""
+    return sum(
+        bits / 8 * held * (heads * dim) - fitted_cost(heads, dim, window).nbytes(CONTEXT, held + 1)
+        for heads, dim, held in shapes
+    )
 
 
 def fingerprint(model: Any) -> Tensor:
@@ -83,7 +91,7 @@ class Profile:
         """
         check_bits(bits)
         parts, window = list(self._measured.values()), self._window
-        budget = sum(bits / 8 * part.held * part.mean.numel() - part.fixed_bytes(window) for part in parts)
+        budget = code_budget(bits, [(*part.mean.shape, part.held) for part in parts], window)
         variances = [(part.fast_basis if fast else part.basis).variances for part in parts]
         penalties = [part.fast_penalty if fast else PENALTY for part in parts]
         try:

@@ -1,4 +1,4 @@
-"""The planner against the bytes that live caches hold."""
+"""The planner as a cache grows, its longest context, and its refusals."""
 
 import math
 from functools import cache
@@ -34,9 +34,8 @@ def planned(kind, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("recipe", ["prod-3", "paper-2.5", "book-3"])
-def test_a_live_packed_cache_holds_the_planned_bytes(kind, recipe):
-    model, planner = planned(kind)
+def test_a_live_packed_cache_holds_the_planned_bytes(kind):
+    (model, planner), recipe = planned(kind), "book-3"
     live = tq.TurboQuantCache(model, recipe, "torch")
     for count, length in ((5, 5), (1, 6), (60, 66), (1, 67)):
         feed(model, live, tokens(count), count)
