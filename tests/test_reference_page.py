@@ -28,7 +28,7 @@ def test_examples_pass_their_own_assertions():
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_the_table_of_names_has_every_recipe_with_its_bits(dim):
-    rows = re.findall(r"(?m)^\| `([^`]+)`.* \| .* \| (.*) \| (.*) \|$", PAGE)
+    rows = re.findall(r"(?m)^\| `([^`]+)`.* \| .* \| (.*) \| (.*) \|$", PAGE.partition("### Behaviour")[0])
     table = {name: columns[dim == 128] for name, *columns in rows}
     for name, recipe in recipes().items():
         printed = table.get(name) or table[name[:-1] + "B"]
