@@ -1,5 +1,7 @@
-"""The cases that `make.py` recorded from release 0.1.0 and that the tests in this folder replay.
+"""The cases that were recorded from release 0.1.0, and that the tests in this folder replay.
 
+`git show 4c1e8dc:tests/released/make.py` recorded them. When a test here fails, mend the code: the fixtures
+are what readers already have on disk.
 The fixtures depend on everything here, so add new cases elsewhere and leave these as they are.
 """
 
