@@ -5,7 +5,6 @@ from torch.utils._pytree import tree_leaves
 
 import tq
 from tq import search
-from tq.layout import Layout
 from tq.search import top_k
 
 QUANTIZERS = {
@@ -24,25 +23,20 @@ CODES = MSE.encode(X)
 
 @pytest.fixture(params=["few queries", "many queries"])
 def small_blocks(request, monkeypatch):
-    """Several blocks of codes. The 37 queries are few enough for the kernel, or else fill several blocks."""
+    """Several blocks of codes. The 37 queries fill one block, or several."""
     if request.param == "many queries":
         monkeypatch.setattr(search, "QUERY_BLOCK", 16)
-        monkeypatch.setattr(search, "FEW_QUERIES", 16)
     monkeypatch.setattr(search, "BLOCK_VALUES", 21 * 48)
 
 
-@pytest.mark.filterwarnings("ignore:tq is using plain PyTorch.*trellises")
-@pytest.mark.parametrize(
-    "device, backend",
-    [("cpu", "torch"), ("cpu", "auto"), pytest.param("cuda", "auto", marks=pytest.mark.cuda)],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("k", [1, 7, 100, 500])  # the last two outgrow a block
 @pytest.mark.parametrize("name", QUANTIZERS)
-def test_equals_sorting_the_decoded_vectors_scores(small_blocks, name, k, device, backend):
+def test_equals_sorting_the_decoded_vectors_scores(small_blocks, name, k, device):
     quantizer, queries = QUANTIZERS[name](), QUERIES.to(device)
     codes = quantizer.encode(X.to(device))
     exact = queries @ quantizer.decode(codes).T
-    scores, rows = top_k(quantizer, queries, codes, k, backend=backend)
+    scores, rows = top_k(quantizer, queries, codes, k)
     torch.testing.assert_close(scores, exact.sort(descending=True).values[:, :k], atol=1e-4, rtol=0)
     torch.testing.assert_close(scores, exact.gather(1, rows), atol=1e-4, rtol=0)
     assert all(len(set(found)) == k for found in rows.tolist())
@@ -83,17 +77,11 @@ def test_memory_does_not_grow_with_queries_or_codes_and_nothing_leaves_the_devic
     assert sizes[0] == sizes[1] < 1.1 * 2**20
 
 
-def test_a_few_queries_are_scored_without_unpacking_in_torch(monkeypatch):
-    monkeypatch.setattr(Layout, "unpack", None)
-    assert top_k(MSE, X[:3], CODES[::2], 1)[1][[0, 2]].tolist() == [[0], [1]]
-
-
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_no_queries_half_precision_gradients_and_autocast(backend):
-    assert [part.shape for part in top_k(MSE, QUERIES[:0], CODES, 3, backend=backend)] == [(0, 3), (0, 3)]
-    expected = top_k(MSE, QUERIES.bfloat16().float(), CODES, 3, backend=backend)
+def test_no_queries_half_precision_gradients_and_autocast():
+    assert [part.shape for part in top_k(MSE, QUERIES[:0], CODES, 3)] == [(0, 3), (0, 3)]
+    expected = top_k(MSE, QUERIES.bfloat16().float(), CODES, 3)
     with torch.autocast("cpu"):
-        scores, rows = top_k(MSE, QUERIES.bfloat16().requires_grad_(), CODES, 3, backend=backend)
+        scores, rows = top_k(MSE, QUERIES.bfloat16().requires_grad_(), CODES, 3)
     assert torch.equal(scores, expected[0]) and torch.equal(rows, expected[1]) and not scores.requires_grad
 
 
@@ -111,7 +99,6 @@ def test_no_queries_half_precision_gradients_and_autocast(backend):
         ({"codes": CODES[:, 1:]}, ValueError, "codes of 10 bytes"),
         ({"codes": torch.full_like(CODES, 255)}, ValueError, "did not make the codes"),
         ({"codes": CODES[:0]}, ValueError, "number of codes, 0"),
-        ({"backend": "cuda"}, ValueError, "backend must be"),
         ({"k": 0}, ValueError, "k must be"),
         ({"k": 501}, ValueError, "number of codes, 500"),
         ({"k": 2.0}, ValueError, "whole number"),

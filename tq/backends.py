@@ -4,11 +4,27 @@ import warnings
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 COMPILERS = {"cpu": "numba", "cuda": "triton"}  # The package that each kind of device's kernels need.
+
+
+class LayerTensors(NamedTuple):
+    """All that a kernel sees of a layer. Each pair is for the keys and the values. See `tq.kv.store`."""
+
+    codes: tuple[Any, Any]  # Each is a tensor of indices and one of scales.
+    statistics: tuple[dict[str, Tensor], dict[str, Tensor]]
+    sinks: tuple[Tensor, Tensor]
+    recent: tuple[Tensor, Tensor]
+    centred: tuple[bool, bool]  # Whether `recent`, in 8 bits, holds the vectors less their mean.
+    sink_positions: Tensor
+    window: int
+    origin: int
+    recent_start: int
+    length: int
 
 
 class Backend:

@@ -7,27 +7,21 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from tq.backends import Backend
 from tq.base import Quantizer
 from tq.numerics import check_finite
 
 QUERY_BLOCK = 1024  # So many queries share one unpacking of the codes.
 BLOCK_VALUES = 2**20  # A block has at most so many scores, and so many unpacked levels.
-FEW_QUERIES = 64  # Up to here, a fused kernel beats unpacking the codes for a matrix product.
 
 
 def top_k(
-    quantizer: Quantizer,
-    queries: Tensor,
-    codes: Tensor,
-    k: int,
-    offsets: Tensor | None = None,
-    backend: str = "auto",
+    quantizer: Quantizer, queries: Tensor, codes: Tensor, k: int, offsets: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`(quantizer.inner_product(queries, codes) + offsets).topk(k)`, without ever holding that matrix.
 
     Beyond the arguments and the result it needs a few tens of megabytes, however many queries and codes
-    there are. It runs on the codes' device. Equal scores come in no fixed order.
+    there are. It runs on the codes' device. Equal scores come in no fixed order. A batch of queries shares
+    the cost of unpacking the codes. For one query at a time, `tq.Index` is much faster.
 
     Args:
         quantizer: The one that made the codes.
@@ -36,23 +30,18 @@ def top_k(
         k: From 1 to n.
         offsets: (n,) float, added to every query's scores. Codes of x - mean, searched with q - mean,
             rank as the vectors x do when the offsets are <mean, x - mean>.
-        backend: On a CPU, `"auto"` gives up to 64 queries to a Numba kernel, which is compiled on first
-            use and then kept on disk. `"torch"` never does.
 
     Returns:
         The scores, (m, k) float32 and falling, and their rows in `codes`, (m, k) int64.
     """
     _check(quantizer, queries, codes, k, offsets)
-    if backend not in ("auto", "torch"):
-        raise ValueError(f"backend must be 'auto' or 'torch', not {backend!r}")
-    kernels = Backend(backend if len(queries) <= FEW_QUERIES and codes.is_cpu else "torch", codes.device)
     scores = codes.new_empty(len(queries), k, dtype=torch.float32)
     rows = codes.new_empty(len(queries), k, dtype=torch.int64)
     with torch.no_grad():
         for start in range(0, len(queries), QUERY_BLOCK):
             block = slice(start, start + QUERY_BLOCK)
             step = max(1, BLOCK_VALUES // max(queries[block].shape))
-            scorer = kernels.find("scorer", quantizer, queries[block]) or quantizer.scorer(queries[block])
+            scorer = quantizer.scorer(queries[block])
             parts = (slice(first, first + step) for first in range(0, len(codes), step))
             scores[block], rows[block] = best_rows(partial(_score, scorer, codes, offsets), parts, k)
     if not scores.is_meta and not scores.isfinite().all():

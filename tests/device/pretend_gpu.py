@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from tq.backends import COMPILERS
 from tq.base import Quantizer
-from tq.kv.step import Step
+from tq.kv.cache import Step
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 # These need a tensor's values on the host, either to return them or to size their result.

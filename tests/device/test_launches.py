@@ -45,9 +45,8 @@ def test_a_turn_at_32k_takes_few_operations_and_little_memory(recipe, queries, m
     """One layer of Llama-3.1-8B's shape. All its scores at once would take 2 GiB."""
     layer = PackedLayer(as_recipe(recipe), Backend("torch", torch.device("meta")), rope=Rope((1,) * 64))
     prompt = vectors(8, 32_768)
-    layer.prepare(prompt, prompt)
-    layer.store(prompt, prompt)
-    history = layer.store(vectors(8, queries), vectors(8, queries))
+    layer.append(prompt, prompt)
+    history = layer.append(vectors(8, queries), vectors(8, queries))
     with Cost() as cost:
         layer.attend(vectors(32, queries), history, Scoring(1.0))
     assert cost.operations < most

@@ -10,7 +10,7 @@ from torch import Tensor
 from tq.backends import Backend
 from tq.base import Quantizer
 from tq.kernels.arguments import Context
-from tq.kernels.dispatch import context_of
+from tq.kernels.layer import LayerKernels
 from tq.kv import method
 from tq.kv.centring import Centred
 from tq.kv.history import History
@@ -33,8 +33,8 @@ class Case(NamedTuple):
 
 def append(layer, keys, values, real=None):
     """Store tokens as a step does. `real`, (batch, tokens), is false at padding."""
-    layer.prepare(keys, values)
-    return layer.store(keys, values, None, None if real is None else Scoring(1.0, real.diag_embed()[:, None]))
+    scoring = None if real is None else Scoring(1.0, real.diag_embed()[:, None])
+    return layer.append(keys, values, None, scoring)
 
 
 def split(history):
@@ -47,6 +47,12 @@ def split(history):
         store.layout = quantizer.to(rows.device).layout
         store.codes = tuple(part.contiguous() for part in store.layout.split(rows))
     return history
+
+
+def context_of(history, first):
+    stores = history.keys, history.values
+    kernels = LayerKernels(tuple(x.method for x in stores), tuple(x.layout for x in stores))
+    return kernels.context(history.kernel_arguments(), first)
 
 
 def make_case(

@@ -15,7 +15,6 @@ from tests.tiny import tiny_model, tokens
 from tq import backends
 from tq.backends import Backend
 from tq.kernels import dispatch
-from tq.search import top_k
 
 CPU, CUDA, MPS = (torch.device(name) for name in ("cpu", "cuda", "mps"))
 FUSED = [("numba", CPU), ("triton", CUDA)]
@@ -53,8 +52,7 @@ def test_kernels_that_decline_turn_auto_to_torch_and_a_request_into_an_error(nam
     monkeypatch.setattr(dispatch, "_import", {device.type: kernels}.get)
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)  # There may be no GPU.
     monkeypatch.setitem(vars(MSE), "_copies", {})
-    found = Backend("auto", device).find(*layer)
-    assert (found.name, found.encode_kernel, found.attend_kernel) == (name, kernels.encode, kernels.attend)
+    assert Backend("auto", device).find(*layer) is kernels.Layer.return_value
     assert Backend("torch", device).find(*layer) is None
     kernels.check_supported.side_effect = NotImplementedError("too wide")
     with pytest.warns(RuntimeWarning, match="because too wide"):
@@ -110,13 +108,14 @@ def check_cache_falls_back(reason, recipe="mse-3", dtype=torch.float32, refusal=
     return expected
 
 
-def check_search_falls_back(reason, quantizer=MSE):
+def check_search_falls_back(reason):
     x = torch.randn(200, 16, generator=torch.Generator().manual_seed(0))
-    queries, codes = x[:3], quantizer.encode(x)
+    ours, expected = (tq.Index(16, 1, backend=backend) for backend in ("auto", "torch"))
     with pytest.warns(RuntimeWarning, match=reason) as caught:
-        found = top_k(quantizer, queries, codes, 5)
+        for index in (ours, expected):
+            index.add(x)
+        torch.testing.assert_close(ours.search(x[:3], 5)[0], expected.search(x[:3], 5)[0], atol=1e-4, rtol=0)
     assert len(caught) == 1
-    torch.testing.assert_close(found, tuple((queries @ quantizer.decode(codes).T).topk(5)))
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -132,7 +131,6 @@ def test_a_trellis_that_the_kernels_cannot_follow(bits, states):
         return tq.TrellisQuantizer(dim, bits, seed, states=states)
 
     check_cache_falls_back("up to 32 states and 4 bits", tq.Recipe("mse-3", trellis))
-    check_search_falls_back("up to 32 states and 4 bits", trellis(16, 0))
 
 
 class Negating(tq.TurboQuantMSE):
@@ -146,7 +144,6 @@ class Negating(tq.TurboQuantMSE):
 def test_an_overridden_encode_takes_effect():
     logits = check_cache_falls_back("do not know the method Negating", tq.Recipe("mse-3", Negating))
     assert (logits - decode_steps(tiny_model(), "mse-3", "torch")[0]).abs().max() > 0.1
-    check_search_falls_back("do not know the method Negating", Negating(16, 0))
 
 
 def test_a_float64_model():
@@ -202,6 +199,6 @@ def test_numbas_cache_has_an_empty_index_file(tmp_path):
 
 
 def test_the_search_kernel_alone_fails_to_import(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tq.kernels.cpu.search", None)
+    monkeypatch.setitem(sys.modules, "tq.kernels.cpu.index", None)
     monkeypatch.setattr(dispatch, "_import", dispatch._import.__wrapped__)  # This one remembers nothing.
-    check_search_falls_back("failed to import.*tq.kernels.cpu.search")
+    check_search_falls_back("failed to import.*tq.kernels.cpu.index")

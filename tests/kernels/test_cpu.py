@@ -251,7 +251,7 @@ def test_an_edit_to_any_source_file_changes_the_key_in_numbas_cache(name, tmp_pa
     copy = shutil.copytree(
         Path(cpu.__file__).parent, tmp_path / "cpu", ignore=shutil.ignore_patterns("__pycache__")
     )
-    compiled_with = [cell.cell_contents for cell in threads._WORKER.__wrapped__.__closure__]
+    compiled_with = [cell.cell_contents for cell in launch.WORKER.__wrapped__.__closure__]
     assert source_digest(copy) in compiled_with
     (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
     assert source_digest(copy) not in compiled_with

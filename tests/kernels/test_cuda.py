@@ -292,7 +292,7 @@ def decodes_in_two_launches(device, recipe, dtype):
     for backend in ("triton", "torch"):
         with triton_on_the_cpu():
             cache, outputs = tq.TurboQuantCache(model, recipe, backend), []
-            with patch.object(cuda, "encode", core_encode):
+            with patch.object(encoding, "encode", core_encode):
                 cache.update(keys[:, :, :10], values[:, :, :10], 0)[0].attend(query[:, :, :10], Scoring(0.2))
             for t in range(10, 13):
                 q, scoring = query[:, :, t : t + 1], Scoring(0.2, mask if t == 12 else None)

@@ -22,7 +22,8 @@ WINDOWED = tq.Recipe("mse-4", "prod-3", sinks=2, window=5, centre=True)
 def both_ways(monkeypatch, run):
     ours = run()
     with monkeypatch.context() as patch:
-        patch.delattr(cpu, "DecodeSteps")
+        patch.setattr(cpu.Layer, "_write", lambda *arguments: False)
+        patch.setattr(cpu.Layer, "_current_jobs", lambda *arguments: {})
         assert all(map(torch.equal, ours, run()))
 
 
@@ -50,7 +51,7 @@ def test_steps_write_the_8_bit_window_that_pytorch_writes(name, dtype):
     caches = [tq.TurboQuantCache(model, recipe, backend) for backend in ("numba", "torch")]
     logits = [feed(model, cache, tokens(110, batch=2), [100, *[1] * 10]) for cache in caches]
     ours, expected = (cache.layers[0].history for cache in caches)
-    assert ours.decode_steps and ours.keys.window_centred == (name != "uncentred")
+    assert ours.keys.window_centred == (name != "uncentred")
     for a, b in ((ours.keys, expected.keys), (ours.values, expected.values)):
         assert (a.recent != b.recent).float().mean() < 0.002
     assert relative_error(*logits) < (1e-3 if dtype is torch.float32 else 1e-2)

@@ -62,4 +62,4 @@ def relative_error(x, reference):
 def fill(cache, keys, values):
     for index in range(len(cache.layers)):
         cache.update(keys, values, index)
-    assert cache.get_seq_length() >= keys.shape[-2]  # Asking stores any tokens that wait for their queries.
+    cache.layers[-1].flush()

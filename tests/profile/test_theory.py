@@ -121,8 +121,9 @@ def test_an_8_bit_window_spends_no_bits_on_the_mean():
     generator, rope = torch.Generator().manual_seed(0), Rope(tuple(2**27 // (i + 1) for i in range(16)))
     spread, mean = torch.randn(1, 2, 50, 32, generator=generator), torch.randn(2, 1, 32, generator=generator)
     x, method = apply_rope(spread + 30 * mean, rope, torch.arange(50)), Centred(tq.TurboQuantMSE(32, 2), rope)
-    store = empty_store(method, fit_prompt(method, x, None), x, sinks=0, window=50, window_bits=8)
-    store.append(x, 0, 0)
+    empty = empty_store(method, fit_prompt(method, x, None), x, sinks=0, window=50, window_bits=8)
+    store = empty.advanced(0, 50, 0)
+    store.write_exact(x, 0, empty)
     assert (
         (store.exact(0, 50) - x).square().mean() < 6e-5 < 0.01 < (from_bytes(to_bytes(x)) - x).square().mean()
     )

@@ -1,4 +1,5 @@
 """Faster versions of functions that the core already has, in Numba (`cpu`) and Triton (`cuda`).
 
-Nothing here is needed for a right answer. Start with `dispatch`, which is all that the core calls.
+Nothing here is needed for a right answer. The core calls `dispatch`, which gives it a `layer`'s kernels.
+They see tensors and methods, and never the cache.
 """

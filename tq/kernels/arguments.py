@@ -1,4 +1,4 @@
-"""What a kernel is given: the tensors of one layer, by name. `dispatch` fills these in."""
+"""What a kernel is given: the tensors of one layer, by name. `layer` fills these in."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Codes:
     order: Tensor | None = None  # (batch, heads, dim) int16: the channels, outliers first.
     mean: Tensor | None = None  # (batch, heads, dim) float32
     rope: Rope | None = None  # Values have none.
-    # Only the CPU's kernels take these. Indices and scales then have one row for each block of heads.
+    # With a fitted basis, indices and scales have one row for each block of heads. See `cuda.folding`.
     transform: TransformCode | None = None
     padding: Tensor | None = None  # (batch,) int64. It marks keys that were coded with RoPE undone.
 
@@ -43,7 +43,7 @@ class Recent(NamedTuple):
     values: Tensor
     start: int
     window: int
-    centred: tuple[bool, bool] = (False, False)  # The CPU's kernels also take `Store.recent` in uint8.
+    centred: tuple[bool, bool] = (False, False)  # The CPU's kernels also take `tq.kv.window`'s bytes.
 
 
 class Token(NamedTuple):
@@ -72,11 +72,8 @@ class Context(NamedTuple):
 
     def check(self) -> None:
         """Refuse positions that have no row, since a kernel would read whatever memory lies there."""
-        start, stop, capacity = (
-            self.first - self.origin,
-            self.length - self.origin,
-            self.keys.indices.shape[2],
-        )
+        start, stop = self.first - self.origin, self.length - self.origin
+        capacity = self.keys.indices.shape[2]
         if not 0 <= start <= stop <= capacity:
             raise ValueError(f"rows {start} to {stop} lie outside codes of {capacity} rows")
         if self.recent and self.recent.keys.shape[2] < self.length - self.recent.start:

@@ -1,12 +1,19 @@
-"""The KV cache. To follow one token from the model to its attention output, read in this order:
+"""The KV cache. A decode step makes these calls in each layer, whichever backend runs it:
 
-1. `cache`: the model calls `TurboQuantCache.update`, and gets a `Step` in place of keys and values.
-2. `step`, `layer`, `history` and `store`: the token is encoded by its `method`, and appended.
-3. `interface`: the model hands the step to the attention function, with the query.
-4. `scoring` and `attention`: the query reads the history, a block of tokens at a time.
+1. `cache.TurboQuantCache.update` takes the new key and value, and returns a `Step` in their place.
+2. `layer.PackedLayer.append` stores them. `store.Store.advanced` makes room, and then they are written.
+3. `interface.attention` is the attention function. The model gives it the step, with the query and the mask.
+4. `layer.PackedLayer.attend` answers the query from what is stored.
 
-`recipe` says which methods to use, and `centring` and `outliers` are methods that wrap another. `eviction`
-drops tokens from the prompt, `rope` undoes the position encoding, and `models` prepares a model for step 3.
-`sdpa` is the attention of the prompt, and of plain caches. `saving` keeps a cache in a file, for the model
-that `identity` describes. `stock_layers` looks after the layers that are not packed.
+Where storing needs the query or the mask, as it does on a GPU, the step puts off call 2 until call 3.
+The arithmetic of 2 is in `Store.write_codes`, which calls the recipe's `method`, and that of 4 is in
+`attention.attend`. Where `tq.kernels` has a faster version of either, the layer calls that in its place.
+
+A layer holds a `history`, which is a `store` of keys and a store of values. `recipe` says which methods they
+use: `centring` and `outliers` wrap another method, `transform` has the fitted bases, and `window` holds
+recent tokens in 8 bits. `eviction` drops tokens from the prompt, and `rope` undoes the position encoding.
+
+`models` prepares a model for call 3, `scoring` describes its scores, and `sdpa` is the attention of the
+prompt and of plain caches. `saving` keeps a cache in a file, for the model that `identity` describes.
+`stock_layers` looks after the layers that are not packed.
 """

@@ -11,14 +11,15 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 from tq.backends import Backend
 from tq.files import FilePath
 from tq.kv import saving, stock_layers
+from tq.kv.history import History
 from tq.kv.identity import Identity
-from tq.kv.interface import outside_graph
+from tq.kv.interface import Handle, exact_attention, outside_graph
 from tq.kv.layer import PackedLayer
 from tq.kv.models import select_attention
 from tq.kv.names import as_recipe, has_baseline
 from tq.kv.recipe import Recipe
 from tq.kv.rope import find_rope
-from tq.kv.step import Step
+from tq.kv.scoring import Scoring
 
 
 class TurboQuantCache(Cache):
@@ -45,8 +46,8 @@ class TurboQuantCache(Cache):
             if hasattr(maker, "check_model"):
                 maker.check_model(model)
         self._backend = Backend(backend, next(model.parameters()).device)
-        self.waiting: Step | None = None  # A step that cannot store its tokens until it sees their mask.
-        self.snapshots: list[tuple[PackedLayer, dict[str, Any]]] = []  # What undoes the current forward pass.
+        # What undoes the current forward pass: by their places, the layers' histories from before it.
+        self.before_pass: dict[int, History | None] = {}
 
         # The stock cache knows which layers slide and which are recurrent. Recurrent layers stay as they
         # are, and so do the layers that attend to an image.
@@ -63,7 +64,6 @@ class TurboQuantCache(Cache):
                 if cross_attention:  # Such a model asks every layer how many keys of an image it holds.
                     layers[index].keys = torch.empty(0)
         super().__init__(layers=layers)
-        self.packed = [layer for layer in layers if isinstance(layer, PackedLayer)]
         self._empty_layers = {i: deepcopy(x) for i, x in enumerate(layers) if isinstance(x, DynamicLayer)}
         self.is_hybrid = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
 
@@ -72,6 +72,7 @@ class TurboQuantCache(Cache):
             raise NotImplementedError(f"{name} has no plain attention layer to pack")
         if self.recipe.evict and all(layer.is_sliding for layer in self.packed):
             raise NotImplementedError(f"{name} has only sliding-window layers: none can evict")
+        self._last_updated = self.packed[0].index
         # The Phi models have another RoPE for texts longer than this. See `__bool__`.
         self._short_context = getattr(config, "original_max_position_embeddings", None) or -1
         self._rope_switches = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
@@ -82,38 +83,35 @@ class TurboQuantCache(Cache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
-        """Take new tokens, and return the step through which the attention function reads the layer."""
+        """Store new tokens, and return the step through which the attention function reads the layer."""
         layer = self.layers[layer_idx]
         if not isinstance(layer, PackedLayer):
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        self.layers[self._last_updated].flush()  # So at most one layer's tokens are ever waiting.
+        self._last_updated = layer_idx
         past, count = layer.get_seq_length(), key_states.shape[-2]
         if self._rope_switches and 0 < past <= self._short_context < past + count:
             raise NotImplementedError(
                 f"this model changes its RoPE after {self._short_context} tokens, and must then compute all "
                 "its keys again: call reset(), and give it the whole text as the prompt"
             )
-        step = Step(self, layer, key_states, value_states)
+        step = Step(self, layer_idx, key_states, value_states, past)
         try:
-            step.begin()
+            layer.check_tokens(key_states, value_states)
+            step.needs_queries = layer.needs_queries(key_states, value_states)
         except BaseException:
             step.undo()
             raise
+        if step.needs_queries:
+            layer.waiting = step
+        else:
+            step.store()
         return step, step  # The model takes these for its keys and values.
 
     @property
-    def layers(self) -> list[Any]:
-        # Someone who calls `update` by hand brings no queries, so tokens that wait for them are stored now.
-        if (step := self.waiting) is not None:
-            try:
-                step.store()
-            except BaseException:
-                step.undo()
-                raise
-        return self._layers
-
-    @layers.setter
-    def layers(self, layers: list[Any]) -> None:
-        self._layers = layers
+    def packed(self) -> list[PackedLayer]:
+        """The layers that hold codes."""
+        return [layer for layer in self.layers if isinstance(layer, PackedLayer)]
 
     @property
     def nbytes(self) -> int:
@@ -179,3 +177,69 @@ class TurboQuantCache(Cache):
 
     def __repr__(self) -> str:
         return f"TurboQuantCache({self.recipe}, tokens={self.get_seq_length()}, nbytes={self.nbytes})"
+
+
+class Step(Handle):
+    """What `update` hands to the attention function: one layer's new tokens, and how to undo the pass.
+
+    `update` sees neither the queries nor the mask, which tells where the padding is. If the layer needs
+    either to store the tokens, they wait here until `attend`.
+    """
+
+    needs_queries = False
+
+    def __init__(self, cache: TurboQuantCache, place: int, keys: Tensor, values: Tensor, past: int) -> None:
+        self.cache, self.place, self.new_keys, self.new_values = cache, place, keys, values
+        self.layer: PackedLayer = cache.layers[place]
+        count = keys.shape[-2]
+        self.past, self.length = past, past + count  # With no past, this is the prompt.
+        self.visible, _ = self.layer.get_mask_sizes(count)
+        self.history: Any = None  # What these tokens' queries read, once the tokens are stored.
+
+        # A prompt or a turn may fail in any layer, so each step hands the old histories on to the next.
+        # A decode step does not, since they would keep old buffers alive when all layers grow.
+        # Nor does a hybrid model's later turn, since its recurrent layers cannot be put back.
+        earlier, cache.before_pass, self.before = cache.before_pass, {}, {place: self.layer.history}
+        if not past or (count > 1 and not cache.is_hybrid):
+            self.before |= {other: history for other, history in earlier.items() if other < place}
+            if self.layer is not cache.packed[-1]:
+                cache.before_pass = self.before
+
+    def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
+        count, mask = query.shape[2], scoring.mask
+        fits = mask is None or (len(mask) in (1, len(query)) and count == mask.shape[2] <= mask.shape[3])
+        if mask is not None and not fits:
+            raise ValueError(f"a mask of shape {tuple(mask.shape)} does not fit {count} queries")
+        if self.needs_queries:
+            self.store(query, scoring)
+        if not self.past:
+            return exact_attention(query, self.new_keys, self.new_values, scoring)
+        return self.layer.attend(query, self.history, scoring)
+
+    def store(self, query: Tensor | None = None, scoring: Scoring | None = None) -> None:
+        """Append the tokens. If they had to be stored without the queries that they need, do it again."""
+        if self.history is not None and not self.needs_queries:
+            return
+        layer = self.layer
+        layer.history, layer.waiting = self.before[self.place], None
+        try:
+            self.history = layer.append(self.new_keys, self.new_values, query, scoring)
+        except BaseException:
+            self.undo()
+            raise
+        self.needs_queries &= query is None
+
+    def undo(self) -> None:
+        cache = self.cache
+        for place, history in self.before.items():
+            cache.layers[place].history = history
+        self.layer.waiting, cache.before_pass = None, {}
+        if not any(layer.is_initialized for layer in cache.packed):
+            cache.reset()  # A failed prompt has also passed through the recurrent layers.
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """A layer that shares another's keys and values asks for them on its own device."""
+        if self.new_keys.new_empty(0).to(*args, **kwargs).device != self.new_keys.device:
+            self.undo()
+            raise NotImplementedError("layers that share keys and values must be on the same device")
+        return self

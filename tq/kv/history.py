@@ -1,12 +1,12 @@
 """All that one layer remembers: its keys, its values, and which tokens are the sinks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from tq.backends import LayerTensors
 from tq.kv.centring import Centred
 from tq.kv.method import Method, Statistics, fit
 from tq.kv.store import Block, Store
@@ -65,7 +65,7 @@ def empty_store(
 def empty_codes(like: Tensor, layout: Layout | None) -> tuple[Tensor, ...]:
     """Buffers of no rows for vectors shaped `like` these. Without a layout, their size is not yet known."""
     if layout is None:
-        return ()
+        return (like.new_zeros(*like.shape[:2], 0, 0, dtype=torch.uint8),)
     blocks = like.shape[1] * like.shape[3] // layout.dim  # A layout's vector may be several heads.
     return layout.split(like.new_zeros(len(like), blocks, 0, layout.bytes_per_vector, dtype=torch.uint8))
 
@@ -79,7 +79,7 @@ class History:
     length: int  # The tokens so far, padding and dropped tokens included.
     sink_positions: Tensor  # (batch, sinks). A place that is not yet filled holds -1.
     needs_sinks: bool  # Whether any place is not yet filled. Knowing it here saves asking a GPU.
-    decode_steps: Any = None  # What the kernels have prepared for their next call. A copy starts without it.
+    crop_limit: int = 0  # Eviction has moved the tokens before this position.
 
     @property
     def oldest(self) -> int:
@@ -87,23 +87,17 @@ class History:
         return max(self.keys.origin, self.values.origin)
 
     def copy(self) -> "History":
-        keys, values = self.keys.copy(), self.values.copy()
-        return History(keys, values, self.length, self.sink_positions, self.needs_sinks)
+        return replace(self, keys=self.keys.copy(), values=self.values.copy())
 
-    def extended(
-        self, keys: Tensor, values: Tensor, real: Tensor | None, keep_from: int, kernel: Any = None
-    ) -> "History":
-        """With new tokens, (batch, heads, tokens, dim), and all the exact copies that their queries need."""
-        new = self.copy()
-        new.keys.append(keys, self.length, keep_from, kernel)
-        new.values.append(values, self.length, keep_from, kernel)
-        if self.needs_sinks:
-            new._fill_sinks(keys, values, real)
-        new.length += keys.shape[2]
-        return new
+    def advanced(self, count: int, keep_from: int) -> "History":
+        """With room for so many more tokens. See `Store.advanced`."""
+        keys = self.keys.advanced(self.length, count, keep_from)
+        values = self.values.advanced(self.length, count, keep_from)
+        length = self.length + count
+        return History(keys, values, length, self.sink_positions, self.needs_sinks, self.crop_limit)
 
-    def _fill_sinks(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
-        """Give each sequence's n-th empty place to its n-th real token among the new ones."""
+    def fill_sinks(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
+        """Give each sequence's n-th empty place to its n-th real token among these, the last ones."""
         batch, count, vacant = len(keys), keys.shape[2], self.sink_positions < 0
         surely_filled = real is None and count >= vacant.shape[1]
         real = keys.new_ones(batch, count, dtype=torch.bool) if real is None else real
@@ -112,7 +106,7 @@ class History:
         for store, x in ((self.keys, keys), (self.values, values)):
             candidates = x.take_along_dim(token.clamp_max(count - 1)[:, None, :, None], 2)
             store.sinks = torch.where(taken[:, None, :, None], candidates, store.sinks).contiguous()
-        self.sink_positions = torch.where(taken, self.length + token, self.sink_positions)
+        self.sink_positions = torch.where(taken, self.length - count + token, self.sink_positions)
         self.needs_sinks = not surely_filled and bool((self.sink_positions < 0).any())
 
     def trimmed(self, keep_from: int) -> "History":
@@ -137,7 +131,7 @@ class History:
         """With `function` applied to every tensor. All have the batch first, even the statistics."""
         new = self.copy()
         for store in (new.keys, new.values):
-            store.codes, store.for_kernels = tuple(map(function, store.codes)), None
+            store.codes = tuple(map(function, store.codes))
             store.sinks, store.recent = function(store.sinks), function(store.recent)
             store.statistics = {name: function(x) for name, x in store.statistics.items()}
         new.sink_positions = function(self.sink_positions)
@@ -147,6 +141,13 @@ class History:
         """All that it holds, apart from the methods' own tables."""
         held = [(*s.codes, s.sinks, s.recent, *s.statistics.values()) for s in (self.keys, self.values)]
         return [*held[0], *held[1], self.sink_positions]
+
+    def kernel_arguments(self) -> LayerTensors:
+        """Kernels serve only methods that code a token as it arrives, so both stores have the same counts."""
+        k, v = self.keys, self.values
+        pairs = (k.codes, v.codes), (k.statistics, v.statistics), (k.sinks, v.sinks), (k.recent, v.recent)
+        centred, counts = (k.window_centred, v.window_centred), (k.window, k.origin, k.recent_start)
+        return LayerTensors(*pairs, centred, self.sink_positions, *counts, self.length)
 
     def read(self, start: int, stop: int, query_positions: Tensor) -> tuple[Block, Block]:
         """The keys and values from `start` to `stop`, for queries at these positions, (queries, 1)."""

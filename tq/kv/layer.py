@@ -1,4 +1,4 @@
-"""One attention layer of the cache. It holds a `History`, and answers transformers' questions about it."""
+"""One attention layer of the cache. It appends tokens to its `History`, and answers their queries from it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +11,15 @@ from transformers.cache_utils import CacheLayerMixin
 from tq.backends import Backend
 from tq.kv import attention, eviction
 from tq.kv.history import History, empty_store, fit_prompt
-from tq.kv.method import schedule
+from tq.kv.method import Method, schedule
 from tq.kv.recipe import Recipe, make_methods
 from tq.kv.rope import Rope
 from tq.kv.scoring import Scoring
+from tq.numerics import check_finite
 
 
 class PackedLayer(CacheLayerMixin):
-    """A `Step` calls `prepare`, `store` and `attend`, in that order."""
+    """A change gives the layer a new `history`. So `copy.copy(layer)` is a cheap state to return to."""
 
     is_croppable = True
 
@@ -31,7 +32,7 @@ class PackedLayer(CacheLayerMixin):
         sliding_window: int | None = None,
         rope: Rope | None = None,
     ) -> None:
-        super().__init__()
+        self.keys = self.values = None  # transformers' own layers keep their tensors here.
         self.recipe, self.backend, self.index, self.layers, self.rope = recipe, backend, index, layers, rope
         self.sliding_window, self.is_sliding = sliding_window, sliding_window is not None
         self.record_past = False  # See `activate_past_recording`.
@@ -40,78 +41,116 @@ class PackedLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self.history: History | None = None
-        self.is_initialized = False
-        self.signature: tuple[Any, ...] = ()  # It describes the prompt, and later tokens must match it.
-        self.crop_limit = 0  # Eviction has moved the tokens before this position.
+        self.waiting: Any = None  # A `Step` whose tokens have arrived, but not yet their queries.
+        self.methods: tuple[Method, ...] = ()  # Those of the keys and of the values.
 
-    def snapshot(self) -> dict[str, Any]:
-        """What `restore` needs to undo a step. A step replaces attributes, so no tensor has to be copied."""
-        return self.__dict__.copy()
+    def append(
+        self, keys: Tensor, values: Tensor, query: Tensor | None = None, scoring: Scoring | None = None
+    ) -> History:
+        """Store tokens, (batch, heads, tokens, dim), and return the history that their queries read."""
+        if keys.requires_grad or values.requires_grad:  # No gradient flows through the cache.
+            keys, values = keys.detach(), values.detach()
+        old, real = self.history, None
+        if scoring is not None and (old is None or old.needs_sinks):  # Finding the padding waits for a GPU.
+            real = scoring.real_tokens()
+            real = None if real is None else real.expand(len(keys), -1)
+        if old is None:
+            old, keys, values, real = self._start_history(keys, values, real, query, scoring)
 
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.__dict__.update(snapshot)
+        new = old.advanced(keys.shape[2], self._keep_from(old.length))
+        self._write(keys, values, old, new, query, scoring)
+        if old.needs_sinks:
+            new.fill_sinks(keys, values, real)
+        # These queries may need exact copies and old codes that later ones will not, so the layer keeps less
+        # than it returns. One token that is coded at once leaves nothing worth trimming.
+        has_excess = keys.shape[2] > 1 or new.keys.waits or new.values.waits
+        self.history = new.trimmed(self._keep_from(new.length)) if has_excess else new
+        return new
 
-    def check_signature(self, keys: Tensor, values: Tensor) -> None:
-        """Refuse tokens whose batch, heads, widths, dtype or device differ from the prompt's."""
-        (batch, heads, _, dim), dtype = keys.shape, keys.dtype
-        if values.dtype is not dtype:  # The two differ under autocast.
-            dtype = torch.promote_types(dtype, values.dtype)
-        signature = (batch, heads, (dim, values.shape[3]), dtype, keys.device)
-        if self.is_initialized and signature != self.signature:
+    def _write(
+        self, keys: Tensor, values: Tensor, old: History, new: History, query: Tensor | None, scoring: Any
+    ) -> None:
+        """Write the tokens' exact copies and their codes. In most decode steps, one kernel does both."""
+        kernels, attempt, position = self.kernels, self.backend.attempt, old.length
+        slides = kernels and keys.shape[2] == 1 and position > 0 and old.keys.window_slides(position)
+        if slides and (
+            windows := attempt(kernels.write_token, keys, values, new.kernel_arguments(), query, scoring)
+        ):
+            new.keys.recent, new.values.recent = windows
+            return
+        new.keys.write_exact(keys, position, old.keys)
+        new.values.write_exact(values, position, old.values)
+        if not (kernels and attempt(kernels.write_codes, keys, values, new.kernel_arguments())):
+            new.keys.write_codes(keys, old.keys)
+            new.values.write_codes(values, old.values)
+
+    def attend(self, query: Tensor, history: History, scoring: Scoring) -> Tensor:
+        """The attention output of the tokens that `append` has just added to this history."""
+        length, count, oldest, mask = history.length, query.shape[2], history.oldest, scoring.mask
+        first = self._first_visible(length - count) if mask is None else length - mask.shape[3]
+        if first < (oldest if self.is_sliding else 0):
+            raise ValueError(f"a mask of {length - first} tokens does not fit the {length - oldest} held")
+        first = max(first, oldest)  # The mask also covers the positions that eviction has emptied.
+        if kernels := self.kernels:
+            output = self.backend.attempt(kernels.attend, query, history.kernel_arguments(), first, scoring)
+            self.path = "torch" if output is None else kernels.name
+            if output is not None:
+                return output
+        with torch.no_grad():
+            return attention.attend(query, history.read, first, length, scoring)
+
+    def needs_queries(self, keys: Tensor, values: Tensor) -> bool:
+        """Whether `append` should be given these tokens' queries and mask."""
+        if self.history is None:
+            self.choose_methods(keys, values)
+            has_fit = any(hasattr(method, "fit") for method in self.methods)
+            return bool(has_fit or self._has_groups() or self.recipe.sinks or self.recipe.evict)
+        return self.history.needs_sinks or bool(
+            self.kernels and self.kernels.needs_query and keys.shape[2] == 1
+        )
+
+    def _has_groups(self) -> bool:
+        return any(group > 1 for group, _ in map(schedule, self.methods))
+
+    def flush(self) -> None:
+        """Store any waiting tokens. Someone who calls the cache's `update` by hand brings no queries."""
+        if self.waiting is not None:
+            self.waiting.store()
+
+    def check_tokens(self, keys: Tensor, values: Tensor) -> None:
+        """Refuse malformed tokens, and those that do not match the prompt's."""
+        shape, value_shape = keys.shape, values.shape
+        if len(shape) != 4 or shape[:-1] != value_shape[:-1] or 0 in shape:
+            raise ValueError(
+                "keys and values must both be (batch, heads, tokens, dim) and not empty, not "
+                f"{tuple(shape)} and {tuple(value_shape)}"
+            )
+        if shape[2] > 1 or self.history is None:  # A decode step is not checked, since that waits for a GPU.
+            check_finite(keys, f"the keys of layer {self.index}")
+            check_finite(values, f"the values of layer {self.index}")
+        if self.history is not None and (signature := _signature(keys, values)) != self.signature:
             raise ValueError(
                 f"layer {self.index} holds keys and values of (batch, heads, widths, dtype, device) = "
                 f"{self.signature}, but was given {signature}. Call reset() to start anew"
             )
-        self.signature = signature
 
-    def prepare(self, keys: Tensor, values: Tensor) -> bool:
-        """Check new tokens, and say whether `store` should wait for their queries and their mask."""
-        self.check_signature(keys, values)
-        if self.history is not None:  # A GPU stores a token and rotates its query in one launch.
-            return self.history.needs_sinks or bool(
-                keys.shape[2] == 1 and self.kernels and self.kernels.prepare_step
-            )
+    def choose_methods(self, keys: Tensor, values: Tensor) -> None:
+        """Make the methods for a text whose keys and values are like these, and find their kernels."""
+        self.signature = _signature(keys, values)
         self.dtype = self.signature[3]
         self.methods = make_methods(self.recipe, self.index, keys, values, self.rope)
         self.kernels: Any = self.backend.find("layer_kernels", *self.methods, self.dtype, keys.device)
         self.path = self.kernels.name if self.kernels else "torch"
         self.layouts = self.kernels.layouts if self.kernels else (None, None)
-        has_fit = any(hasattr(method, "fit") for method in self.methods)
-        return bool(has_fit or self._has_groups() or self.recipe.sinks or self.recipe.evict)
-
-    def _has_groups(self) -> bool:
-        return any(group > 1 for group, _ in map(schedule, self.methods))
-
-    def store(
-        self, keys: Tensor, values: Tensor, query: Tensor | None = None, scoring: Scoring | None = None
-    ) -> Any:
-        """Add new tokens, (batch, heads, tokens, dim), and return the history that their queries read."""
-        history, kernels = self.history, self.kernels
-        is_decoding = kernels and history is not None and keys.shape[2] == 1
-        if is_decoding and (
-            new := self.backend.attempt(kernels.extended, history, keys, values, query, scoring)
-        ):
-            self.history = new
-            return new
-        needs_padding = history is None or history.needs_sinks  # Finding the padding waits for a GPU.
-        real = scoring.real_tokens() if scoring is not None and needs_padding else None
-        real = None if real is None else real.expand(len(keys), -1)
-        if history is None:
-            history, keys, values, real = self._start_history(keys, values, real, query, scoring)
-        kernel = kernels and partial(self.backend.attempt, kernels.encode)
-        self.history = history = history.extended(keys, values, real, self._keep_from(history.length), kernel)
-        # These queries may need exact copies and old codes that later ones will not, so the layer keeps less
-        # than it returns. One token that is coded at once leaves nothing worth trimming.
-        if keys.shape[2] > 1 or history.keys.waits or history.values.waits:
-            self.history = history.trimmed(self._keep_from(history.length))
-        self.is_initialized = True
-        return history
 
     def _start_history(
         self, keys: Tensor, values: Tensor, real: Tensor | None, query: Tensor | None, scoring: Scoring | None
     ) -> tuple[History, Tensor, Tensor, Tensor | None]:
         """An empty history with the prompt's statistics, and the tokens of the prompt that go into it."""
+        if not self.methods:
+            self.choose_methods(keys, values)
         recipe, tokens, (key_method, value_method) = self.recipe, keys.shape[2], self.methods
+        query, crop_limit = None if query is None else query.detach(), 0
         key_stats = fit_prompt(key_method, keys, real, query)
         value_stats = fit_prompt(value_method, values, real, query)
         if recipe.evict and query is not None and not self.is_sliding:
@@ -119,7 +158,7 @@ class PackedLayer(CacheLayerMixin):
             kept = eviction.choose(recipe.evict, keys, real, **facts)
             keys, values = (x.take_along_dim(kept[..., None], 2) for x in (keys, values))
             real = None if real is None else real[:, -kept.shape[2] :]
-            self.crop_limit = eviction.first_unmoved(kept, tokens)
+            crop_limit = eviction.first_unmoved(kept, tokens)
         if real is not None and self._has_groups():
             # Padding must not widen the range of its group, so it repeats the sequence's first real token.
             first = real.byte().argmax(-1).view(-1, 1, 1, 1)
@@ -134,22 +173,12 @@ class PackedLayer(CacheLayerMixin):
         key_store = store(key_method, key_stats, no_keys, layout=key_layout)
         value_store = store(value_method, value_stats, no_values, layout=value_layout)
         sink_positions = keys.new_full((len(keys), sinks), -1, dtype=torch.int64)
-        return History(key_store, value_store, start, sink_positions, sinks > 0), keys, values, real
-
-    def attend(self, query: Tensor, history: Any, scoring: Scoring) -> Tensor:
-        """The attention output of the tokens that `store` has just added to this history."""
-        length, count, oldest, mask = history.length, query.shape[2], history.oldest, scoring.mask
-        first = self._first_visible(length - count) if mask is None else length - mask.shape[3]
-        if first < (oldest if self.is_sliding else 0):
-            raise ValueError(f"a mask of {length - first} tokens does not fit the {length - oldest} held")
-        first = max(first, oldest)  # The mask also covers the positions that eviction has emptied.
-        if self.kernels:
-            output = self.backend.attempt(self.kernels.attend, query, history, first, scoring)
-            self.path = "torch" if output is None else self.kernels.name
-            if output is not None:
-                return output
-        with torch.no_grad():
-            return attention.attend(query, history.read, first, length, scoring)
+        return (
+            History(key_store, value_store, start, sink_positions, sinks > 0, crop_limit),
+            keys,
+            values,
+            real,
+        )
 
     def _first_visible(self, length: int) -> int:
         """The oldest position that the next query can see."""
@@ -160,11 +189,12 @@ class PackedLayer(CacheLayerMixin):
         return 0 if self.record_past else self._first_visible(length)
 
     def check_crop(self, tokens_to_remove: int) -> None:
+        self.flush()
         length = self.get_seq_length() + tokens_to_remove
         if self.history is None or length <= 0:
             return
-        if length < self.crop_limit:
-            raise ValueError(f"tokens before position {self.crop_limit} were evicted: no crop reaches there")
+        if length < (limit := self.history.crop_limit):
+            raise ValueError(f"tokens before position {limit} were evicted: no crop reaches there")
         if self.is_sliding and self._first_visible(length) < self.history.oldest:
             raise ValueError(
                 "a sliding-window layer has already dropped the tokens that this crop would bring back: "
@@ -172,6 +202,7 @@ class PackedLayer(CacheLayerMixin):
             )
 
     def crop(self, tokens_to_remove: int) -> None:
+        self.flush()
         length = self.get_seq_length() + tokens_to_remove
         if self.history is None or length <= 0:
             self.reset()
@@ -180,6 +211,7 @@ class PackedLayer(CacheLayerMixin):
 
     def usage(self) -> tuple[int, int, int]:
         """Bytes held, how many of them are spare, and how many numbers a plain layer would hold."""
+        self.flush()
         if (history := self.history) is None:
             return 0, 0, 0
         length = history.length
@@ -191,6 +223,7 @@ class PackedLayer(CacheLayerMixin):
 
     def map_sequences(self, function: Callable[[Tensor], Tensor]) -> None:
         """Apply a function that reorders, repeats or selects along the batch to all that the layer holds."""
+        self.flush()
         if self.history is not None:
             self.history = self.history.mapped(function)
             self.signature = (len(self.history.sink_positions), *self.signature[1:])
@@ -207,7 +240,13 @@ class PackedLayer(CacheLayerMixin):
         self.map_sequences(lambda x: x[indices])
 
     def get_seq_length(self) -> int:
+        if self.waiting is not None:
+            return self.waiting.length
         return 0 if self.history is None else self.history.length
+
+    @property
+    def is_initialized(self) -> bool:  # type: ignore[override]
+        return self.get_seq_length() > 0
 
     def get_max_length(self) -> int:
         return self.sliding_window or -1
@@ -225,3 +264,10 @@ class PackedLayer(CacheLayerMixin):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a packed layer is updated through TurboQuantCache.update")
+
+
+def _signature(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    (batch, heads, _, dim), dtype = keys.shape, keys.dtype
+    if values.dtype is not dtype:  # The two differ under autocast.
+        dtype = torch.promote_types(dtype, values.dtype)
+    return batch, heads, (dim, values.shape[3]), dtype, keys.device

@@ -110,9 +110,10 @@ def _devices(model: Any) -> dict[int, torch.device]:
 
 
 def _layer_state(layer: PackedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    layer.flush()
     if (history := layer.history) is None:  # It shares another layer's keys and values.
         return {}, {}
-    state: dict[str, Any] = {"length": history.length, "crop_limit": layer.crop_limit}
+    state: dict[str, Any] = {"length": history.length, "crop_limit": history.crop_limit}
     tensors = {"sink_positions": history.sink_positions}
     for side, store in zip(SIDES, (history.keys, history.values), strict=True):
         state[side] = {name: getattr(store, name) for name in (*COUNTS, "window_centred")}
@@ -130,16 +131,15 @@ def _restore_layer(
     layer: PackedLayer, state: dict[str, Any], held: dict[str, Tensor], dtype: torch.dtype | None
 ) -> bool:
     """Fill an empty layer, and say whether its methods decode the codes as the saved layer's did."""
-    layer.prepare(*(held[f"{side}.sinks"][:, :, :0].to(dtype) for side in SIDES))
+    layer.choose_methods(*(held[f"{side}.sinks"][:, :, :0].to(dtype) for side in SIDES))
     stores = []
     for side, method, layout in zip(SIDES, layer.methods, layer.layouts, strict=True):
         own = {name.removeprefix(f"{side}."): x for name, x in held.items() if name.startswith(f"{side}.")}
         if (store := _store(method, layout, state[side], own, layer.dtype)) is None:
             return False
         stores.append(store)
-    places = held["sink_positions"]
-    layer.history = History(stores[0], stores[1], state["length"], places, bool((places < 0).any()))
-    layer.crop_limit, layer.is_initialized = state["crop_limit"], True
+    places, length, crop_limit = held["sink_positions"], state["length"], state["crop_limit"]
+    layer.history = History(stores[0], stores[1], length, places, bool((places < 0).any()), crop_limit)
     return True
 
 
@@ -150,10 +150,11 @@ def _store(
     statistics = {name.removeprefix(prefix): x for name, x in held.items() if name.startswith(prefix)}
     recent = recent.to(dtype) if recent.is_floating_point() else recent
     window, recent_start, origin, coded = (state[x] for x in COUNTS)
-    store = Store(method, statistics, window, sinks, recent, recent_start, origin, coded, layout=layout)
-    store.window_centred = bool(state.get("window_centred"))
+    codes, centred = empty_codes(sinks, layout), bool(state.get("window_centred"))
+    store = Store(
+        method, statistics, window, sinks, recent, recent_start, origin, coded, codes, layout, centred
+    )
     if "codes" not in held:
-        store.codes = empty_codes(sinks, layout)
         return store
     if layout and layout.bytes_per_vector != held["codes"].shape[3]:
         return None

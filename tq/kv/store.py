@@ -47,10 +47,9 @@ class Store:
     coded: int  # The position of the first token that has no code.
     # The rows of bytes, (batch, heads, capacity, bytes), with room to grow. Kernels want a row's indices and
     # its scales in separate tensors, so that both are aligned. Then there are two, split by `layout`.
-    codes: tuple[Tensor, ...] = ()
+    codes: tuple[Tensor, ...]
     layout: Layout | None = None
     window_centred: bool = False  # Whether `recent`, in uint8, holds the vectors less the method's mean.
-    for_kernels: Any = None  # The kernels' own record of these tensors, dropped when they are replaced.
 
     def __post_init__(self) -> None:
         self.group, self.residual = schedule(self.method)
@@ -64,7 +63,7 @@ class Store:
     @torch.inference_mode(False)
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Make the buffers writable in any mode, even if `deepcopy` or `pickle` ran under inference mode."""
-        vars(self).update(state, for_kernels=None)
+        vars(self).update(state)
         self.recent, *codes = (x.clone() if x.is_inference() else x for x in (self.recent, *self.codes))
         self.codes = tuple(codes)
 
@@ -73,52 +72,54 @@ class Store:
         ready = length - self.residual
         return ready - (ready - self.origin) % self.group
 
-    def append(self, x: Tensor, position: int, keep_from: int, kernel: Any = None) -> None:
-        """Add tokens at `position`. Codes before `keep_from` may go. A `kernel` is tried before `encode`."""
-        length = position + x.shape[2]
-        if self.window or self.waits:
-            self._append_exact(x, position)
-        else:
-            self.recent_start = length
-        stop = self.coded_until(length)
-        if stop <= self.coded:
-            return
-        if self.waits:  # The tokens to code now are older than those that have just arrived.
-            x = self.exact(self.coded, stop)
-        self.resize(keep_from, stop)
-        if not (kernel and kernel(x, self)):
-            self._encode(x, keep_from)
-        self.coded = stop
+    def advanced(self, position: int, count: int, keep_from: int) -> Self:
+        """A copy that counts more tokens from `position` on, and has room for their codes.
 
-    def _append_exact(self, x: Tensor, position: int) -> None:
-        """Add exact copies of x. If `recent` is full, drop those that x's first query no longer needs."""
-        row, count, x = position - self.recent_start, x.shape[2], self._as_held(x, position)
+        `write_exact` and `write_codes` must follow, or a kernel. Codes before `keep_from` may go.
+        """
+        new, length = self.copy(), position + count
+        if not (self.window or self.waits):
+            new.recent_start = length
+        elif length - self.recent_start > self.recent.shape[2]:  # Drop copies that no new query needs.
+            new.recent_start = self._first_exact(position + 1)
+        if (stop := self.coded_until(length)) > self.coded:
+            new.resize(keep_from, stop)
+            new.coded = stop
+        return new
+
+    def window_slides(self, position: int) -> bool:
+        """Whether a token at this position just pushes the oldest one out of a short, full window."""
+        return position - self.recent_start == self.window == self.recent.shape[2] <= SHORT_WINDOW
+
+    def write_exact(self, x: Tensor, position: int, old: "Store") -> None:
+        """Add exact copies of x to those that are still needed. This store was `advanced` from `old`."""
+        if not (self.window or self.waits):
+            return
+        row, count, x = position - old.recent_start, x.shape[2], self._as_held(x, position)
         if row + count <= self.recent.shape[2]:
             self.recent[:, :, row : row + count] = x
-            return
-        start = self._first_exact(position + 1)
-        old = self._held(start, position)
-        self.recent_start = start
-        if count > 1 and start == position:  # A prompt is not copied whole, since `trim` follows.
+        elif count > 1 and position == 0:  # A prompt is not copied whole, since `trim` follows.
             self.recent = x
-        elif count > 1 or self.window <= SHORT_WINDOW:
-            self.recent = torch.cat((old, x), dim=2)
-        else:  # A long window gets a sixteenth to spare, so that it is not copied at every step.
-            with torch.inference_mode(False):
-                self.recent = pad(torch.cat((old, x), dim=2), (0, 0, 0, old.shape[2] // 16))
+        else:
+            self.recent = torch.cat((old._held(self.recent_start, position), x), dim=2).contiguous()
+            if count == 1 and self.window > SHORT_WINDOW:  # A sixteenth to spare saves copying at every step.
+                with torch.inference_mode(False):
+                    self.recent = pad(self.recent, (0, 0, 0, (position - self.recent_start) // 16))
 
-    def _encode(self, x: Tensor, keep_from: int) -> None:
-        """Write the codes of x, whose first token is at `coded`."""
-        start, stop = self.coded, self.coded + x.shape[2]
+    def write_codes(self, x: Tensor, old: "Store") -> None:
+        """Encode the tokens that `old` had not: x, or older ones that were waiting for their group."""
+        start, stop = old.coded, self.coded
+        if self.waits and stop > start:
+            x = self.exact(start, stop)
         for block in blocks(start, stop, x[:, :, 0].numel(), x.device, self.group):
             vectors = x[:, :, block.start - start : block.stop - start]
             vectors = vectors.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             positions = torch.arange(block.start, block.stop, device=x.device)
             with full_precision(x.device):
                 rows = encode(self.method, vectors, positions, self.statistics)
-            if not self.codes:  # Only now do we know how many bytes the method needs.
-                self.codes = (rows[:, :, :0],)
-                self.resize(keep_from, stop)
+            if not self.codes[0].shape[3]:  # Only now do we know how many bytes the method needs.
+                with torch.inference_mode(False):
+                    self.codes = (rows.new_zeros(*rows.shape[:2], self.codes[0].shape[2], rows.shape[3]),)
             parts = self.layout.split(rows) if self.layout else (rows,)
             for buffer, part in zip(self.codes, parts, strict=True):
                 if (part.shape[1], part.shape[3]) != (buffer.shape[1], buffer.shape[3]):
@@ -131,8 +132,6 @@ class Store:
         They are replaced only when full or more than a tenth empty, and then get a sixteenth to spare. So on
         average a new token costs 16 rows of copying, however long the history is.
         """
-        if not self.codes:
-            return
         unwanted = max(min(keep_from, self.coded) - self.origin, 0)
         origin = self.origin + unwanted - unwanted % self.group  # Only whole groups can go.
         needed, capacity = stop - origin, self.codes[0].shape[2]
@@ -143,7 +142,6 @@ class Store:
         # A buffer made under inference mode could not be written outside it, where `generate` runs.
         with torch.inference_mode(False):
             self.codes, self.origin = tuple(pad(x, (0, 0, 0, extra)).contiguous() for x in kept), origin
-        self.for_kernels = None
 
     def trim(self, length: int) -> None:
         """Keep exact copies only of the window, and of the tokens that still wait to be coded."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from tq.kv.cache import Step
 from tq.kv.interface import Handle, exact_attention
 from tq.kv.scoring import Scoring
-from tq.kv.step import Step
 
 
 class Caches(Cache):

@@ -6,6 +6,7 @@ part has to decode a token at a time, and only from there.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -106,16 +107,15 @@ class SideBySide:
 
         logits = {FULL: self._write_plain(finished, plain_tokens)}
         plain, others = self.plain_tokens, list(self.caches)[1:]
-        # A step replaces a layer's attributes and overwrites nothing that is in use, so these are an undo.
-        saved = {name: [(layer, vars(layer).copy()) for layer in self.caches[name].layers] for name in others}
+        # A step overwrites nothing that is in use, so shallow copies of the layers keep the prompt's state.
+        saved = {name: [copy(layer) for layer in self.caches[name].layers] for name in others}
         if others:
             logits |= zip(others, self._send(others, plain[:-1]), strict=True)
         self._compare(logits)
         replies = {FULL: plain} | {name: _until_parting(logits[name], plain) for name in others}
         parted = {name: replies[name] for name in others if not finished(replies[name])}
         for name in parted:
-            for layer, attributes in saved[name]:
-                layer.__dict__ = attributes
+            self.caches[name].layers = saved[name]
         del saved, logits
         self._finish(parted, finished)
         return {name: [token for token in reply if token not in ends] for name, reply in replies.items()}

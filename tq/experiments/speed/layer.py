@@ -97,8 +97,7 @@ class LayerBench:
         layer = PackedLayer(recipe, Backend(backend, self.query.device), rope=self.rope)
         while (left := length - layer.get_seq_length()) > 0:
             keys, values = self.keys[:, :, :left], self.values[:, :, :left]
-            layer.prepare(keys, values)
-            layer.store(keys, values, self.query.expand(-1, -1, keys.shape[2], -1), self.scoring)
+            layer.append(keys, values, self.query.expand(-1, -1, keys.shape[2], -1), self.scoring)
         return layer
 
     def _step(self, layer: PackedLayer) -> Callable[[], Tensor]:

@@ -31,11 +31,10 @@ from tq.experiments.methods import recipe_for
 from tq.experiments.speed.layer import folded_sdpa
 from tq.experiments.speed.memory import peak_above, settle
 from tq.experiments.speed.plan import TRIAL_LENGTH, Plan, layers_that_fit
-from tq.kv.cache import TurboQuantCache
+from tq.kv.cache import Step, TurboQuantCache
 from tq.kv.interface import NAME, attention
 from tq.kv.models import select_attention
 from tq.kv.scoring import Scoring
-from tq.kv.step import Step
 from tq.kv.store import Store
 
 FOLDED, TIMED = "tq-folded", "tq-timed"

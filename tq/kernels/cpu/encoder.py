@@ -1,4 +1,4 @@
-"""A faster `tq.kv.store.Store._encode`: `Quantizer.quantize` and `Layout.pack`, one vector at a time.
+"""A faster `tq.kv.store.Store.write_codes`: `Quantizer.quantize` and `Layout.pack`, one vector at a time.
 
 It also does the work of `Centred`, `OutliersFirst` and `tq.kv.transform`. A token takes the same
 instructions alone as in a prompt, so it gets the same codes.

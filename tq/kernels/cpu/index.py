@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tq.index.planes import BLOCK, TILE, Planes
-from tq.kernels.cpu.compilation import c_function, source_digest
 from tq.kernels.cpu.signs import WORDS, add_up, candidates, make_tables
 from tq.kernels.cpu.simd import (
     BYTES,
@@ -27,7 +26,6 @@ from tq.kernels.cpu.simd import (
     Lanes,
     Longs,
     Record,
-    atomic_increment,
     byte_masks,
     halves,
     inlined,
@@ -45,7 +43,7 @@ from tq.kernels.cpu.simd import (
     zeros,
 )
 from tq.kernels.cpu.tables import round_up
-from tq.kernels.cpu.threads import TEAM, run, thread_count
+from tq.kernels.cpu.threads import Team, compile_worker, run, thread_count
 from tq.layout import Stage
 from tq.trellis import TAPS
 
@@ -80,7 +78,6 @@ class SearchJob(NamedTuple):
 
 
 SEARCH_JOB = Record(SearchJob)
-_TEAM_SIZE = TEAM.size
 
 
 @inlined
@@ -173,7 +170,8 @@ def _list_candidates(found: int, first: int, count: int, short_list: Ints, liste
 
 
 @kernel
-def _search_task(job: SearchJob, task: int, scratch: Floats) -> None:
+def search_task(team: Team, address: Bytes, task: int, scratch: Floats) -> None:
+    job = view(address, SEARCH_JOB)
     part, first_query, width, size = task % job.parts, task // job.parts * job.group, job.width, job.dim // 8
     group, row_bytes = min(job.group, job.query_count - first_query), (job.bits - 1) * size
     scales, offsets, decoded_in = scratch, scratch + TILE, view(scratch + 2 * TILE, LONGS)
@@ -223,23 +221,7 @@ def _search_task(job: SearchJob, task: int, scratch: Floats) -> None:
                     _replace_least(scores, job.rows + heap, job.kept, score, start + t)
 
 
-def _compile() -> Any:
-    digest = source_digest()
-
-    def work(address: Any) -> None:
-        _ = digest  # This makes the digest part of the key in Numba's cache.
-        team, job = view(address, TEAM), view(view(address, BYTES) + _TEAM_SIZE, SEARCH_JOB)
-        threads_started, tasks_started = view(address, LONGS), view(address, LONGS) + 1
-        scratch = team.scratch + atomic_increment(threads_started) * team.scratch_size
-        task = atomic_increment(tasks_started)
-        while task < team.tasks:
-            _search_task(job, task, scratch)
-            task = atomic_increment(tasks_started)
-
-    return c_function(work)
-
-
-_WORKER = _compile()
+_WORKER = compile_worker(search_task)
 
 
 class Search:
@@ -292,6 +274,6 @@ class Search:
         )
         tasks = math.ceil(len(queries) / group) * parts
         scratch = 7 * TILE + (1 + TILE // 4) * width + group * _query_size(width)
-        run(0, SEARCH_JOB.pack(job), tasks, threads, scratch, worker=_WORKER)
+        run(_WORKER, 0, SEARCH_JOB.pack(job), tasks, threads, scratch)
         best, places = torch.from_numpy(scores).topk(k)
         return best, torch.from_numpy(rows).gather(1, places)

@@ -8,21 +8,36 @@ from torch import Tensor
 
 from tq.kernels.arguments import Codes, Context
 from tq.kernels.cpu import threads
-from tq.kernels.cpu.attention import shared_words
-from tq.kernels.cpu.encoder import ENCODE_JOB, SCRATCH_ROWS, TOKENS_PER_TASK, EncodeJob
+from tq.kernels.cpu.attention import attend_task, shared_words
+from tq.kernels.cpu.encoder import ENCODE_JOB, SCRATCH_ROWS, TOKENS_PER_TASK, EncodeJob, encode_task
 from tq.kernels.cpu.floats import DTYPE_CODES
 from tq.kernels.cpu.job import ATTEND_JOB, AttendJob, scratch_rows
 from tq.kernels.cpu.records import describe_codes, describe_exact, describe_mask, head_dim, readable
+from tq.kernels.cpu.simd import Bytes, Floats, inlined, view
 
 ROWS_PER_TASK = 32  # More rows than this would push the tile out of the L1 cache.
 MAX_BLOCK_QUERIES = 32  # With more, the general path is faster on a block of heads, or on keys to rebuild.
 SHORTEST_SPLIT = 256  # In tokens. Each split rotates the query anew, which a shorter one would not repay.
 TASKS_PER_THREAD = 6  # With several tasks each, the other threads make up for one that is held up.
 _SPLITS, _OUTPUT = ATTEND_JOB.word("splits"), ATTEND_JOB.word("output")
+_ENCODE_JOB_SIZE = ENCODE_JOB.size
+ENCODE, ENCODE_BOTH, ATTEND = range(3)  # ENCODE_BOTH has two jobs: the keys', and then the values'.
+
+
+@inlined
+def run_task(team: threads.Team, job: Bytes, task: int, scratch: Floats) -> None:
+    if team.kind == ATTEND:
+        attend_task(view(job, ATTEND_JOB), task, scratch, team.shared)
+    else:
+        side, number = divmod(task, team.tasks // 2 if team.kind == ENCODE_BOTH else team.tasks)
+        encode_task(view(job + side * _ENCODE_JOB_SIZE, ENCODE_JOB), number, scratch)
+
+
+WORKER = threads.compile_worker(run_task)
 
 
 def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
-    """A faster `tq.kv.store.Store._encode`.
+    """A faster `tq.kv.store.Store.write_codes`.
 
     x is (batch, heads, tokens, dim). Its first token stands at `position`, and its code goes to `row`.
     """
@@ -31,7 +46,7 @@ def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
     batch, heads, tokens, dim = len(x), job.heads, job.tokens, codes.layout.dim
     tasks = batch * heads * -(-tokens // TOKENS_PER_TASK)
     thread_count = threads.thread_count(batch * heads * tokens * dim * dim)
-    threads.run(threads.ENCODE, ENCODE_JOB.pack(job), tasks, thread_count, SCRATCH_ROWS * job.row_stride)
+    threads.run(WORKER, ENCODE, ENCODE_JOB.pack(job), tasks, thread_count, SCRATCH_ROWS * job.row_stride)
 
 
 def encode_job(x: Tensor, codes: Codes, row: int, position: int) -> EncodeJob:
@@ -40,7 +55,7 @@ def encode_job(x: Tensor, codes: Codes, row: int, position: int) -> EncodeJob:
     heads, rest = divmod(heads * head_dim(codes), codes.layout.dim)
     if rest:
         raise ValueError(f"{x.shape[1]} heads do not fill blocks of {codes.layout.dim} channels")
-    record, _, row_stride, _ = describe_codes(codes, batch, heads, row, row + tokens)
+    record, row_stride = describe_codes(codes, batch, heads, row, row + tokens)
     return EncodeJob(
         codes=record,
         x=x.data_ptr(),
@@ -86,10 +101,8 @@ def attend_job(query: Tensor, context: Context, mask: Tensor | None, scaling: fl
     key_heads = heads * keys.layout.dim // key_dim  # With a fitted basis, `heads` counts blocks of these.
     if query_heads % key_heads or key_heads * value_dim != heads * values.layout.dim:
         raise ValueError(f"{query_heads} query heads cannot share {key_heads} key heads evenly")
-    key_record, _, key_row_stride, _ = describe_codes(keys, batch, heads, first - origin, length - origin)
-    value_record, _, value_row_stride, _ = describe_codes(
-        values, batch, heads, first - origin, length - origin
-    )
+    key_record, key_row_stride = describe_codes(keys, batch, heads, first - origin, length - origin)
+    value_record, value_row_stride = describe_codes(values, batch, heads, first - origin, length - origin)
     group, row_stride, strides = query_heads // heads, max(key_row_stride, value_row_stride), query.stride()
     queries_per_task = max(min(queries, ROWS_PER_TASK // max(group, 1)), 1)
     job = AttendJob(
@@ -138,5 +151,5 @@ def start_attention(job: Attention, query: Tensor, tokens: int) -> Tensor:
             splits = max(min(wanted, tokens // SHORTEST_SPLIT), 1)
         words[_SPLITS], words[_OUTPUT] = splits, output.data_ptr()
         shared = shared_words(units, splits, rows, shape[3])
-        threads.run(threads.ATTEND, words.tobytes(), units * splits, thread_count, scratch, shared)
+        threads.run(WORKER, ATTEND, words.tobytes(), units * splits, thread_count, scratch, shared)
     return output if query.dtype is torch.float32 else output.to(query.dtype)

@@ -1,8 +1,6 @@
 """From tensors to the kernels' records. The kernels trust their addresses, so sizes are checked here."""
 
 import sys
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,7 +13,6 @@ from tq.kernels.cpu.tables import (
     NO_TRANSFORM,
     STATES,
     CodeTables,
-    Prepared,
     prepare_layout,
     prepare_rope,
     prepare_transform,
@@ -72,27 +69,11 @@ def readable(x: Tensor, dim: int) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-class Described(NamedTuple):
-    record: bytes  # The packed `CodeTables`.
-    shape: tuple[int, ...]  # (batch, heads, capacity)
-    row_stride: int  # What scratch space needs for these codes.
-    rope_tables: Prepared  # The record points into these, so they must live as long as it does.
-
-
-_DESCRIBED: WeakKeyDictionary[Codes, Described] = WeakKeyDictionary()
-
-
-def describe_codes(codes: Codes, batch: int, heads: int, start: int, stop: int) -> Described:
-    """Describe codes of which the rows `start` to `stop` will be used. Most steps meet known codes."""
-    described = _DESCRIBED.get(codes)
-    if described is None or described.shape[:2] != (batch, heads):
-        described = _DESCRIBED[codes] = _describe(codes, (batch, heads, codes.indices.shape[2]))
-    if not 0 <= start <= stop <= described.shape[2]:
-        raise ValueError(f"rows {start} to {stop} lie outside codes of {described.shape[2]} rows")
-    return described
-
-
-def _describe(codes: Codes, shape: tuple[int, int, int]) -> Described:
+def describe_codes(codes: Codes, batch: int, heads: int, start: int, stop: int) -> tuple[bytes, int]:
+    """The packed `CodeTables` for using the rows `start` to `stop`, and the floats in a row of scratch."""
+    shape = (batch, heads, codes.indices.shape[2])
+    if not 0 <= start <= stop <= shape[2]:
+        raise ValueError(f"rows {start} to {stop} lie outside codes of {shape[2]} rows")
     layout, rope, dim, transform = codes.layout, codes.rope, head_dim(codes), NO_TRANSFORM
     by_channel = (shape[0], shape[1] * layout.dim // dim, dim)
     if rope is not None and 2 * len(rope.steps) > dim:
@@ -114,7 +95,7 @@ def _describe(codes: Codes, shape: tuple[int, int, int]) -> Described:
         transform=transform,
         padding=address_of(codes.padding, shape[:1], torch.int64),
     )
-    return Described(CODES.pack(record), shape, tables.row_stride, rope_tables)
+    return CODES.pack(record), tables.row_stride
 
 
 def describe_window(

@@ -1,6 +1,6 @@
 """What the kernels know about a layout and a rotary encoding, worked out once for each."""
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import Annotated, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -81,9 +81,7 @@ class RopeTables(NamedTuple):
     stride: int
     partner_offset: int
     steps: Ints
-    cos_sin: (
-        Floats  # (2 padded, BLOCK) in strips: the pairs' cosines at positions below BLOCK, then their sines.
-    )
+    cos_sin: Floats  # (2 padded, BLOCK) in strips: the cosines at positions below BLOCK, then the sines.
 
 
 class TransformTables(NamedTuple):
@@ -230,10 +228,9 @@ def prepare_transform(code: TransformCode, undone: Rope | None) -> Prepared:
     rebuild = np.concatenate([np.pad(x, ((0, 0), (0, -x.shape[1] % LANES), (0, 0))) for x in parts], axis=1)
     wide: tuple[int, ...] = ()
     if undone:
-        channels = np.arange(rebuild.shape[2]).reshape(-1, code.mean.shape[1])
-        halves = (*undone.halves, slice(2 * len(undone.steps), None))
-        sorting = np.concatenate([channels[:, half].ravel() for half in halves])
-        steps, rebuild = np.array(undone.steps * len(channels)), rebuild[..., sorting]
+        dim = code.mean.shape[1]
+        order, rope = undone.widened(rebuild.shape[2] // dim, dim)
+        sorting, steps, rebuild = order.numpy(), np.array(rope.steps), rebuild[..., order.numpy()]
         if len(steps) % LANES or len(sorting) % LANES:
             raise NotImplementedError(f"they rebuild keys whose channels and pairs come in runs of {LANES}")
         wide = prepared.keep(sorting, np.int32), len(steps), prepared.keep(steps, np.int32)
@@ -249,7 +246,7 @@ def window_rotations(dim: int) -> tuple[int, int, Prepared]:
     return prepared.keep(in_strips(matrix)), prepared.keep(in_strips(matrix.T)), prepared
 
 
-@lru_cache(maxsize=64)
+@cache  # Jobs point into these tables, so none may be dropped.
 def prepare_rope(rope: Rope | None) -> Prepared:
     """RoPE's tables. None is treated as a RoPE with no pairs."""
     rope, prepared = rope or Rope(()), Prepared()

@@ -6,18 +6,14 @@ next task from a shared counter until none is left. A call owns all its memory, 
 """
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from tq.kernels.cpu.attention import attend_task
 from tq.kernels.cpu.compilation import c_function, source_digest
-from tq.kernels.cpu.encoder import ENCODE_JOB, encode_task
-from tq.kernels.cpu.job import ATTEND_JOB
 from tq.kernels.cpu.simd import BYTES, LONGS, Floats, Longs, Record, atomic_increment, view
 from tq.kernels.cpu.tables import ALIGNMENT
-
-ENCODE, ENCODE_BOTH, ATTEND = range(3)  # ENCODE_BOTH has two jobs: the keys', and then the values'.
 
 
 class Team(NamedTuple):
@@ -25,7 +21,7 @@ class Team(NamedTuple):
 
     threads_started: int  # The threads increment this and the next, so they must be the first two fields.
     tasks_started: int
-    kind: int
+    kind: int  # Which job it is, for a worker that knows several.
     tasks: int
     scratch: Floats
     scratch_size: int
@@ -33,10 +29,11 @@ class Team(NamedTuple):
 
 
 TEAM = Record(Team)
-_TEAM_SIZE, _ENCODE_JOB_SIZE = TEAM.size, ENCODE_JOB.size
+_TEAM_SIZE = TEAM.size
 
 
-def _compile() -> Any:
+def compile_worker(run_task: Callable[[Team, Any, int, Floats], None]) -> Any:
+    """What each thread runs. It calls the kernel `run_task(team, job, task, scratch)` for each task."""
     digest = source_digest()
 
     def work(address: Any) -> None:
@@ -46,15 +43,10 @@ def _compile() -> Any:
         scratch = team.scratch + atomic_increment(threads_started) * team.scratch_size
         task = atomic_increment(tasks_started)
         while task < team.tasks:
-            if team.kind == ENCODE:
-                encode_task(view(job, ENCODE_JOB), task, scratch)
-            elif team.kind == ENCODE_BOTH:
-                side, number = divmod(task, team.tasks // 2)
-                encode_task(view(job + side * _ENCODE_JOB_SIZE, ENCODE_JOB), number, scratch)
-            else:
-                attend_task(view(job, ATTEND_JOB), task, scratch, team.shared)
+            run_task(team, job, task, scratch)
             task = atomic_increment(tasks_started)
 
+    work.__qualname__ = run_task.__name__ + "_worker"  # Numba names its symbols and files after this.
     return c_function(work)
 
 
@@ -66,7 +58,7 @@ def _find_openmp() -> Any:
     return start
 
 
-_WORKER, _PARALLEL = _compile(), _find_openmp()
+_PARALLEL = _find_openmp()
 # One thread finishes this many multiply-adds in about the time that it takes to wake another.
 SMALL_WORK = 2**19
 
@@ -80,13 +72,7 @@ def thread_count(work: int) -> int:
 
 
 def run(
-    kind: int,
-    job: bytes,
-    tasks: int,
-    threads: int,
-    scratch_size: int,
-    shared_size: int = 0,
-    worker: Any = _WORKER,
+    worker: Any, kind: int, job: bytes, tasks: int, threads: int, scratch_size: int, shared_size: int = 0
 ) -> None:
     """Each thread gets `scratch_size` floats of its own, and all share `shared_size` zeroed 64-bit words."""
     header = _TEAM_SIZE + len(job)

@@ -9,6 +9,6 @@ either scan's instructions.
 from tq.kernels.cuda.attention import attend
 from tq.kernels.cuda.check import check_supported
 from tq.kernels.cuda.encoding import encode
-from tq.kernels.cuda.prepare import prepare as prepare_step
+from tq.kernels.cuda.layer import Layer
 
-__all__ = ["attend", "encode", "check_supported", "prepare_step"]
+__all__ = ["Layer", "attend", "encode", "check_supported"]

@@ -1,4 +1,4 @@
-"""A faster `tq.kv.store.Store._encode`: centre and reorder, then rotate, round and pack each stage."""
+"""A faster `tq.kv.store.Store.write_codes`: centre and reorder, then rotate, round and pack each stage."""
 
 import triton
 import triton.language as tl
@@ -155,7 +155,7 @@ def rows_of(shape: Shape) -> int:
 
 
 def encode(x: Tensor, codes: Codes, row: int, position: int) -> None:
-    """A faster `tq.kv.store.Store._encode`, in one launch.
+    """A faster `tq.kv.store.Store.write_codes`, in one launch.
 
     x is (batch, heads, tokens, dim). Its first token stands at `position`, and its code goes to `row`.
     """
