@@ -45,7 +45,7 @@ EXPERIMENTS = {
     "search": "search:Search",
     #
     "speed": "speed:Speed",
-    "decode": "decode:Decode",
+    "decode": "speed:Decode",
 }
 
 

@@ -55,7 +55,7 @@ def fit(
     if model.training:
         raise ValueError("the model is in training mode: call model.eval()")
     pieces = list(_pieces(tokenizer, _documents(text), min(length, limit)))
-    moments: dict[tuple[int, str], _Moments] = defaultdict(_Moments)
+    moments: dict[tuple[int, str], Moments] = defaultdict(Moments)
 
     def report(layer: int, *samples: Sample) -> None:
         for side, sample in zip(SIDES, samples, strict=True):
@@ -102,7 +102,7 @@ def heads_in_block(heads: int, dim: int, most: int) -> int:
     return max(h for h in range(1, heads + 1) if heads % h == 0 and (h == 1 or h * dim <= most))
 
 
-class _Moments:
+class Moments:
     """Sums over the tokens of one layer's keys, or its values. The matrices are (blocks, n, n)."""
 
     def __init__(self) -> None:

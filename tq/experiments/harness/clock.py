@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 Samples = dict[str, list[float]]  # contender -> its seconds a call in each round
+Turn = Callable[[], float]  # It does some work, and returns the seconds that a call took.
 
 
 def now(device: str) -> float:
@@ -28,7 +29,7 @@ def seconds(work: Callable[[], Any], device: str, calls: int = 1) -> float:
     return (now(device) - start) / calls
 
 
-def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int, patience: float = np.inf) -> Samples:
+def take_turns(turns: Mapping[str, Turn], rounds: int, patience: float = np.inf) -> Samples:
     """Each turn times itself. Every round starts one further on, so that no contender is always first.
 
     One whose samples add up to more than `patience` seconds sits the other rounds out.
@@ -42,15 +43,16 @@ def take_turns(turns: Mapping[str, Callable[[], float]], rounds: int, patience: 
     return samples
 
 
+def repeating(work: Callable[[], Any], device: str, least: float) -> Turn:
+    """The turn of a call that can be repeated at will. After a warm-up, it lasts about `least` seconds."""
+    work()
+    calls = max(round(least / seconds(work, device)), 1)
+    return lambda: seconds(work, device, calls)
+
+
 def race(works: Mapping[str, Callable[[], Any]], device: str, rounds: int, least: float) -> Samples:
-    """Time calls that can be repeated at will. After a warm-up, each turn lasts about `least` seconds."""
-
-    def turn(work: Callable[[], Any]) -> Callable[[], float]:
-        work()
-        calls = max(round(least / seconds(work, device)), 1)
-        return lambda: seconds(work, device, calls)
-
-    return take_turns({name: turn(work) for name, work in works.items()}, rounds)
+    """Time such calls in turns."""
+    return take_turns({name: repeating(work, device, least) for name, work in works.items()}, rounds)
 
 
 def spread(samples: Sequence[float] | np.ndarray) -> dict[str, float]:
@@ -66,3 +68,9 @@ def speed_up(samples: Samples, name: str, baselines: Sequence[str]) -> dict[str,
         return None
     best = min(ran, key=lambda baseline: float(np.median(samples[baseline])))
     return {**spread(np.divide(samples[best], samples[name])), "against": best}
+
+
+def compare(samples: Samples, names: Sequence[str], baselines: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Everyone's seconds, and the speed-up of each of these names over each group of baselines."""
+    ratios = {group: {name: speed_up(samples, name, x) for name in names} for group, x in baselines.items()}
+    return {"seconds": {name: spread(times) for name, times in samples.items()}, "speed_up": ratios}

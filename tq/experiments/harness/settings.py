@@ -79,6 +79,7 @@ class Settings:
     dtype: str = flag("float32", _dtype, "the model's precision; by default the device's best")
     documents: int | None = flag(None, partial(_number, most=100_000), "how many documents are scored")
     lengths: tuple[int, ...] | None = flag(None, _numbers, "tokens in the documents, prompts or contexts")
+    batches: tuple[int, ...] | None = flag(None, _numbers, "how many sequences are timed at once")
     rows: int | None = flag(None, partial(_number, most=10_000), "the prompts for each task or cell")
     tasks: tuple[str, ...] | None = flag(None, _words, "some of the experiment's tasks")
 

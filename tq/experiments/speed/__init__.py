@@ -1,5 +1,14 @@
-"""Time against the length of the context."""
+"""Time against the length of the context, for one layer's attention and for a whole model."""
 
-from tq.experiments.speed.experiment import Speed
+from typing import Any
 
-__all__ = ["Speed"]
+from tq.experiments.harness.models import DEFAULT_MODEL
+from tq.experiments.speed.experiment import Speed as Speed
+
+
+class Decode(Speed):
+    """Only a whole model's time for each token."""
+
+    @classmethod
+    def defaults(cls, scale: str) -> dict[str, Any]:
+        return super().defaults(scale) | {"model": DEFAULT_MODEL, "tasks": ("decode",)}

@@ -1,130 +1,130 @@
-"""How fast attention on packed codes is, against the fastest form of each alternative.
+"""The speed experiment. `summary[task]` is a list of rows, and every time is a median with its quartiles."""
 
-On a CPU the model is the book's default. On a GPU it is a random one of Llama-3.1-8B's shape, so that the
-run needs no network. Every time in the summary is in seconds, as a median with its quartiles.
-"""
-
-from contextlib import suppress
+import gc
+import time
 from functools import cached_property
-from itertools import groupby
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from matplotlib.figure import Figure
 
 from tq.experiments.experiment import Experiment
-from tq.experiments.harness.cards import total_memory
+from tq.experiments.harness.cards import Card
 from tq.experiments.harness.encoders import quiet_fallback
-from tq.experiments.harness.models import DEFAULT_MODEL, load_model
-from tq.experiments.harness.own_methods import naming_failures
-from tq.experiments.harness.settings import Settings
-from tq.experiments.harness.table import Table
-from tq.experiments.methods import recipe_for
-from tq.experiments.speed import machine, report
-from tq.experiments.speed.layer import LayerBench
-from tq.experiments.speed.model import ModelBench, random_llama
-from tq.experiments.speed.plan import plan_for, within
-from tq.experiments.speed.summary import summarise
+from tq.experiments.harness.models import load_model
+from tq.experiments.methods import check_methods
+from tq.experiments.on_model import try_methods
+from tq.experiments.speed import format_1, report
+from tq.experiments.speed.bench import Bench
+from tq.experiments.speed.plan import CPU, GPU, SMOKE, Plan, Row
+from tq.experiments.speed.random_models import SHAPES, random_model
+from tq.experiments.speed.tasks import TASKS, noting_failure
+from tq.kv.names import FULL, fitted_budget
+from tq.profile.stored import profile_path
 
 
 class Speed(Experiment):
-    """An example's id is the kind of measurement, then what it varies: `step/4096`, `memory/mse-3`."""
+    """`--model` also takes the names of `SHAPES`."""
+
+    class Example(NamedTuple):
+        task: str
+        model: str
+        batch: int
+        tokens: int
 
     timed = True
+    needs = "On a CPU, 8 GB of memory and a 270 MB download. On a GPU, no download."
+    figures, tables = staticmethod(report.figures), staticmethod(report.tables)
+    upgrade_summary = staticmethod(format_1.summary)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        if not settings.device.startswith(("cpu", "cuda")):
-            raise ValueError(f"speed can time a CPU or a CUDA GPU, not {settings.device}")
-        for name in settings.methods:
-            if recipe_for(None, name).evict:
-                raise ValueError(
-                    f"speed cannot take the method {name!r}: it evicts tokens from a prompt, and the caches "
-                    "here are filled with random keys and values"
-                )
-        self.plan = plan_for(settings.scale, settings.device)
-        if settings.device.startswith("cuda") and not settings.model:
-            memory, itemsize = total_memory(settings.device), settings.torch_dtype.itemsize
-            self.plan = within(self.plan, memory, itemsize, len(settings.methods))
-        families = groupby(self.plan.recipes, lambda name: name.rstrip("0123456789.-"))
-        self.families = {family: list(names) for family, names in families}
+    @classmethod
+    def defaults(cls, scale: str) -> dict[str, Any]:
+        unset = dict.fromkeys(("tasks", "lengths", "batches", "device", "dtype"))
+        return {"model": None, "methods": (SMOKE if scale == "smoke" else CPU).methods, "seed": 0} | unset
 
-    @staticmethod
-    def defaults(scale: str) -> dict[str, Any]:
-        methods = ("mse-4",) if scale == "smoke" else ("mse-3", "mse-4", "book-3")
-        return {"model": None, "methods": methods, "seed": 0, "device": None, "dtype": None}
-
-    def needs(self) -> str:
-        return "On a CPU, 8 GB of memory and a 270 MB download. On a GPU, 80 GB for every row; no download."
+    @classmethod
+    def on_card(cls, card: Card) -> dict[str, Any]:
+        return {"methods": GPU.methods}
 
     @cached_property
-    def layer(self) -> LayerBench:
-        return LayerBench(self.plan, self.settings)
+    def plan(self) -> Plan:
+        """The device's plan, with what the flags change. The plain cache is no method, but always timed."""
+        flags = self.settings
+        plan = SMOKE if flags.scale == "smoke" else CPU if flags.device == "cpu" else GPU
+        given: Row = {name: x for name in ("tasks", "lengths", "batches") if (x := getattr(flags, name))}
+        methods = tuple(name for name in flags.methods if name != FULL)
+        return plan._replace(models=(flags.model,) if flags.model else plan.models, methods=methods, **given)
 
-    @cached_property
-    def whole(self) -> ModelBench:
-        settings, shape = self.settings, self.plan.random_model
-        if settings.model or shape is None:
-            model = load_model(settings.model or DEFAULT_MODEL, settings.device, settings.torch_dtype)[0]
-        else:
-            model = random_llama(shape, settings.device, settings.torch_dtype)
-        return ModelBench(self.plan, settings, model)
+    def check(self) -> None:
+        check_methods(self.settings.methods)
+        if not self.plan.methods:
+            raise ValueError("the plain cache is always timed: give --methods something to time against it")
+        if not self.settings.device.startswith(("cpu", "cuda")):
+            raise ValueError(f"--device must be cpu or a CUDA GPU, not {self.settings.device}")
+        if unknown := set(self.plan.tasks) - TASKS.keys():
+            raise ValueError(f"unknown task {min(unknown)!r}: choose from {', '.join(TASKS)}")
+
+    def examples(self) -> list[Example]:
+        """One model after another. Each task's first example comes before any task's second."""
+        order: dict[Speed.Example, tuple[int, int]] = {}
+        for number, model in enumerate(self.plan.models):
+            shape = model if model in SHAPES else self.plan.layer
+            for name in self.plan.tasks:
+                label = shape if TASKS[name].one_layer else Path(model).name  # A folder's path is private.
+                for rank, (batch, tokens) in enumerate(TASKS[name].sizes(self.plan)):
+                    order.setdefault(
+                        self.Example(name, label if tokens else "", batch, tokens), (number, rank)
+                    )
+        return sorted(order, key=order.__getitem__)
 
     def prepare(self) -> None:
-        # A card that is too small for the model still times one layer, so `compute` deals with that.
-        with torch.no_grad(), quiet_fallback(), suppress(torch.OutOfMemoryError):
-            whole = self.whole
-            del self.whole  # One layer is timed first, and needs the memory.
-            for name in self.settings.methods:
-                with naming_failures(name, f"be timed on {type(whole.model).__name__}"):
-                    whole.try_method(name)
-                with naming_failures(name, f"be timed on one layer of {self.plan.shape}"):
-                    self.layer.try_method(name)
+        self.benches: dict[tuple[str, bool], Bench] = {}
+        # A random model on a GPU is spared the trial, so that a method which fails does not end the run.
+        if self.settings.device == "cpu" or self.plan.models[0] not in SHAPES:
+            bench = self._bench(Path(self.plan.models[0]).name, one_layer=False)
+            with quiet_fallback():
+                try_methods(bench.model, self.plan.methods, bench.empty)
 
-    def examples(self) -> list[str]:
-        plan = self.plan
-        return [
-            "check",
-            "limits",
-            "rotations",
-            *(f"step/{length}" for length in plan.step_lengths),
-            "naive",
-            *(f"recipes/{family}" for family in self.families),
-            "model",
-            *(f"decode/{length}" for length in plan.decode_lengths),
-            *(f"parts/{length}" for length in (plan.decode_lengths[0], plan.decode_lengths[-1])),
-            *(f"memory/{name}" for name in (*self.settings.methods, "dynamic")),
-            *(f"prefill/{number}" for number in range(plan.prefill_rounds)),
-        ]
+    def _bench(self, name: str, one_layer: bool) -> Bench:
+        if not one_layer:  # A GPU holds one whole model at a time.
+            self.benches = {key: x for key, x in self.benches.items() if key[0] == name or key[1]}
+        if self.settings.device != "cpu":
+            gc.collect()  # Nor must the last example's caches count against this one's memory.
+        if (name, one_layer) not in self.benches:
+            where, given = (self.settings.device, self.settings.torch_dtype), self.plan.models[0]
+            is_random = one_layer or given in SHAPES
+            model = random_model(name, *where, one_layer) if is_random else load_model(given, *where)[0]
+            self.benches[name, one_layer] = Bench(model, self.settings.seed, is_random)
+        return self.benches[name, one_layer]
 
-    def compute(self, example: str) -> Any:
-        kind, _, which = example.partition("/")
-        measure = {
-            "check": lambda: self.layer.check(),
-            "limits": lambda: machine.limits(self.plan, self.settings),
-            "rotations": lambda: machine.rotations(self.plan, self.settings),
-            "step": lambda: self.layer.step(int(which)),
-            "naive": lambda: self.layer.naive(),
-            "recipes": lambda: self.layer.recipes(self.families[which]),
-            "model": lambda: self.whole.describe(),
-            "decode": lambda: self.whole.decode(int(which)),
-            "parts": lambda: self.whole.parts(int(which)),
-            "memory": lambda: self.whole.memory(which),
-            "prefill": lambda: self.whole.prefill(int(which)),
-        }[kind]
-        try:
-            with torch.no_grad(), quiet_fallback():
-                return measure()
-        except torch.OutOfMemoryError:
-            return None  # A smaller card keeps the rows that fit, and the summary lists the others.
+    @torch.no_grad()
+    def compute(self, example: Example) -> Row:
+        task, failed, start = TASKS[example.task], dict[str, str](), time.perf_counter()
+        with quiet_fallback(), noting_failure(failed, "all", self.settings.device):
+            bench = self._bench(example.model or "random-tiny", task.one_layer)
+            row = task.measure(self.plan, bench, example.batch, example.tokens)
+            if any(map(fitted_budget, row.get("seconds", ()))):
+                row["profile"] = "synthetic" if bench.is_random else profile_path(bench.model).name
+            return row | {"wall_seconds": round(time.perf_counter() - start, 1)}  # It includes compiling.
+        return {"failed": failed}
 
-    def summarise(self, computed: dict[str, Any]) -> dict[str, Any]:
-        return summarise(computed, self.plan, self.settings)
+    def is_finished(self, value: Row) -> bool:
+        """An example that failed as a whole is tried again when the command is repeated."""
+        return "all" not in value.get("failed", ())
 
-    @staticmethod
-    def figures(result: dict[str, Any]) -> dict[str, Figure]:
-        return report.figures(result)
+    def extend(self, example: Example, value: Row) -> Row:
+        return self.compute(example)
 
-    @staticmethod
-    def tables(result: dict[str, Any]) -> dict[str, Table]:
-        return report.tables(result)
+    def summarise(self, computed: dict[Example, Row]) -> dict[str, Any]:
+        summary: dict[str, list[Row]] = {}
+        for example, row in sorted(computed.items()):
+            where = {field: x for field, x in example._asdict().items() if x and field != "task"}
+            summary.setdefault(example.task, []).append(where | row)
+        return summary
+
+    def upgrade_example(self, name: str, value: Any) -> tuple[Example, Row]:
+        task, _, which = (f"decode/{name}" if name.isdecimal() else name).partition("/")
+        return self.Example(task, which, 0, 0), format_1.row(task, which, value, vars(self.settings))
+
+    def obstacle(self, held: dict[str, Any]) -> str | None:
+        return "the plain cache is now timed in more ways" if held["format"] == 1 else None
