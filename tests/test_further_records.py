@@ -15,9 +15,9 @@ from book.verdicts.row import DIFFERS, FAILS, HOLDS, NOT_RUN, REPRODUCED, SMALLE
 from tq.course import further
 from tq.course.recorded import all_records
 from tq.experiments.experiment import EXPERIMENTS
+from tq.experiments.harness.clock import compare
 from tq.experiments.harness.settings import Settings
-from tq.experiments.speed.plan import GPU
-from tq.experiments.speed.summary import summarise
+from tq.experiments.speed import Speed
 
 ROOT = Path(__file__).parents[1]
 # The released copies stay as they are when the book's records are made anew, or a reader adds to them.
@@ -59,22 +59,16 @@ def without(value, method):
     return value
 
 
-def gpu_speed(gain, methods=("mse-3", "mse-4"), out_of_memory=()):
-    """What the experiment's own summary makes of a GPU's plan, if codes are `gain` times as fast."""
-
-    def race(ours, plain):
-        samples = {name: [1e-3 / gain] * 3 for name in ours} | {name: [1e-3] * 3 for name in plain}
-        return {"samples": samples, "bytes": dict.fromkeys(samples, 10**6)}
-
-    sdpa = ("float16-folded", "float16-gqa")
-    computed = {"check": {}, "limits": None, "rotations": None, "model": {"layers": 32}}
-    computed["naive"] = race(("decode-then-attend", "fused"), sdpa)
-    computed |= {f"step/{n}": race(methods, sdpa) for n in GPU.step_lengths}
-    computed |= {f"decode/{n}": race(methods, GPU.plain) for n in GPU.decode_lengths}
-    computed |= {name: None for name in computed if name.startswith(out_of_memory)}
-    result = on_gpu("speed", "small", dtype="float16", methods=list(methods))
-    settings = Settings(scale="small", methods=methods, device="cuda", dtype="float16")
-    return result | {"summary": summarise(computed, GPU, settings)}
+def gpu_speed(gain, methods=("mse-3", "mse-4"), out_of_memory=(), backend="triton"):
+    """What the experiment's own summary makes of a GPU's examples, if codes are `gain` times as fast."""
+    speed = Speed(Settings("gpu", methods=methods, device="cuda", tasks=("step", "decode")))
+    samples, computed = {name: [1e-3 / gain] * 3 for name in methods} | {"theirs": [1e-3] * 3}, {}
+    for example in speed.examples():
+        row = compare(samples, methods, {"float16" if example.task == "step" else "plain": ["theirs"]})
+        row["backends"] = dict.fromkeys(methods, backend)
+        computed[example] = {"failed": {"all": "out of memory"}} if example.task in out_of_memory else row
+    result = on_gpu("speed", "gpu", dtype="float16", methods=list(methods))
+    return result | {"format": 2, "summary": speed.summarise(computed)}
 
 
 @pytest.mark.parametrize("name", ["speed", "speed-t4", "anything"])
@@ -93,7 +87,9 @@ def test_a_gpus_timings_decide_the_claims_about_gpus(root, name, gain, slower, e
 
 
 @pytest.mark.parametrize(
-    "changes", [{"out_of_memory": ("decode", "naive", "step")}, {"methods": ("book-3",)}], ids=str
+    "changes",
+    [{"out_of_memory": ("decode", "step")}, {"methods": ("book-3",)}, {"backend": "triton+torch"}],
+    ids=str,
 )
 def test_a_record_that_cannot_judge_a_claim_leaves_it_to_ours(root, changes):
     before = finding("only_when_large", root)

@@ -4,7 +4,7 @@ from typing import Any
 
 from book.verdicts.circulation import CHAPTER
 from book.verdicts.distortion import curve, on_vectors
-from book.verdicts.evidence import Evidence, Missing, model_of, pick
+from book.verdicts.evidence import Evidence, Missing, billions, model_of, pick
 from book.verdicts.row import NOT_RUN, REPRODUCED, SMALLER, Finding, Part, interval, judge, listed
 from tq.experiments.data.ruler import ON_PROSE
 
@@ -14,11 +14,28 @@ CROSSING = ("07_speed", "Where the curves cross")
 PLANNED = "The memory planner, which needs a model's shape and no weights."
 
 
-def _timed(result: dict[str, Any], kind: str) -> Any:
-    """One kind of measurement in a speed record. A card that was too small for it has left it empty."""
-    if not result["summary"][kind]:
-        raise Missing(f"the record's `{kind}` timings ran out of memory")
-    return result["summary"][kind]
+def _timed(result: dict[str, Any], task: str, method: str) -> list[dict[str, Any]]:
+    """The rows in which the method's kernels met a baseline, on the largest model that has any.
+
+    Each gains the `ratio` and the `baseline`. A run may have been cut short, failed or fallen back.
+    """
+    rows = []
+    for row in result["summary"].get(task, ()):
+        baseline, ratios = next(iter(row.get("speed_up", {"": {}}).items()))
+        if ratios.get(method) and "torch" not in row.get("backends", {}).get(method, ""):
+            rows.append(row | {"ratio": ratios[method]["median"], "baseline": baseline})
+    if not rows:
+        raise Missing(f"the record has no `{task}` timing of the kernels for `{method}`")
+    largest = max((row["model"] for row in rows), key=lambda model: billions(model) or 0)
+    return [row for row in rows if row["model"] == largest]
+
+
+def _nearest(rows: list[dict[str, Any]], tokens: int) -> dict[str, Any]:
+    return min(rows, key=lambda row: (row["batch"], abs(row["tokens"] - tokens)))
+
+
+def _size(row: dict[str, Any]) -> str:
+    return f"{row['tokens']:,} tokens" + (f" in a batch of {row['batch']}" if row["batch"] > 1 else "")
 
 
 def _machine(result: dict[str, Any]) -> str:
@@ -76,25 +93,20 @@ def slower(evidence: Evidence) -> Finding:
     result = evidence.record("speed")
     if result["hardware"]["gpu"]:
         return _slower_on_a_gpu(result)
-    naive = _timed(result, "naive")
-    first, fused = (x["median"] for x in pick(naive["speed_up"]["float32"], "decode-then-attend", "fused"))
+    (naive,), (fused,) = (_timed(result, "naive", way) for way in ("decode-then-attend", "fused"))
     measured = (
-        f"The kernel decides. Against float32 attention, decoding the cache first is "
-        f"{1 / first:.0f} times slower, and the fused kernel {fused:.1f} "
-        "times faster."
+        f"The kernel decides. Under `{naive['method']}`, decoding the cache before each step of attention "
+        f"takes {fused['ratio'] / naive['ratio']:.0f} times as long as the fused kernel."
     )
-    on = f"One layer at {naive['tokens']:,} tokens, on {_machine(result)}."
-    return Finding(NOT_RUN, measured, on, "on a GPU")
+    return Finding(NOT_RUN, measured, f"One layer at {_size(naive)}, on {_machine(result)}.", "on a GPU")
 
 
 def _slower_on_a_gpu(result: dict[str, Any]) -> Finding:
-    row = min(_timed(result, "decode"), key=lambda row: abs(row["tokens"] - 8 * K))
-    method = result["settings"]["methods"][0]
-    (ratio,) = pick(row["speed_up"]["plain"], method)
-    measured = f"Under `{method}` the model decodes {ratio['median']:.2f} times as fast."
-    on = f"{result['summary']['model']['name']} at {row['tokens']:,} tokens, on {_machine(result)}."
+    row = _nearest(_timed(result, "decode", "mse-4"), 8 * K)
+    measured = f"Under `mse-4` the model decodes {row['ratio']:.2f} times as fast."
+    on = f"{row['model']} at {_size(row)}, on {_machine(result)}."
     rule = "With our kernels, a model decodes more slowly than on the best plain cache, near 8,192 tokens."
-    return Finding(judge(ratio["median"] < 1), measured, on, "on a GPU", rule)
+    return Finding(judge(row["ratio"] < 1), measured, on, "on a GPU", rule)
 
 
 @ROWS.row(
@@ -106,13 +118,13 @@ def _slower_on_a_gpu(result: dict[str, Any]) -> Finding:
 )
 def only_when_large(evidence: Evidence) -> Finding:
     result = evidence.record("speed")
-    rows = _timed(result, "decode")
-    ratios = [pick(row["speed_up"]["plain"], "mse-3")[0]["median"] for row in rows]
+    rows = _timed(result, "decode", "mse-4")
+    ratios = [row["ratio"] for row in rows]
     measured = (
-        f"With memory to spare, one sequence decodes {listed(ratios, '.2f')} times as fast under `mse-3` at "
-        f"{listed((x['tokens'] for x in rows), ',')} tokens."
+        f"With memory to spare, the model decodes {listed(ratios, '.2f')} times as fast under `mse-4`, at "
+        f"{listed(map(_size, rows))}."
     )
-    on = f"{result['summary']['model']['name']}, on {_machine(result)}."
+    on = f"{rows[0]['model']}, on {_machine(result)}."
     if not result["hardware"]["gpu"]:
         return Finding(NOT_RUN, measured, on, "on a GPU")
     rule = "With memory to spare, decoding is never faster than on the best plain cache. Queues are untested."
@@ -189,15 +201,14 @@ def benchmarks(evidence: Evidence) -> Finding:
 )
 def eight_times(evidence: Evidence) -> Finding:
     result = evidence.record("speed")
-    step = max(_timed(result, "step"), key=lambda row: (row["tokens"] == 32_768, row["tokens"]))
-    dtype = next(iter(step["speed_up"]))  # A CPU is timed against float32 first, and a GPU against one type.
-    (ratio,) = pick(step["speed_up"][dtype], "mse-4")
-    measured = f"A whole step of attention on 4-bit codes is {ratio['median']:.1f} times as fast as {dtype}."
-    on = f"One layer at {step['tokens']:,} tokens, on {_machine(result)}."
+    step = _nearest(_timed(result, "step", "mse-4"), 32 * K)
+    ratio, dtype = step["ratio"], step["baseline"]  # The first baseline has the run's own type.
+    measured = f"A whole step of attention under `mse-4` is {ratio:.1f} times as fast as {dtype}."
+    on = f"One layer at {_size(step)}, on {_machine(result)}."
     if not result["hardware"]["gpu"]:
         return Finding(NOT_RUN, measured, on, "on a GPU")
     rule = "A step is 8 times as fast as float32, or 4 times as fast as a 16-bit type, with half the bytes."
-    verdict = judge(ratio["median"] >= (8 if dtype == "float32" else 4))
+    verdict = judge(ratio >= (8 if dtype == "float32" else 4))
     return Finding(verdict, measured, on, "for speed, on a GPU", rule)
 
 

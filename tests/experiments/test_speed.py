@@ -1,179 +1,282 @@
+import json
+import re
+import shutil
+import subprocess
 import sys
-from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, distribution, packages_distributions
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from tests.tiny import tiny_model, tokens
+from book.verdicts.deployment import slower
+from book.verdicts.evidence import Evidence, Missing
+from tests.device.pretend_gpu import pretend_gpu
+from tests.tiny import tiny_model
 from tq.course import recorded
-from tq.experiments.harness.models import cache_argument
+from tq.experiments.harness import clock
 from tq.experiments.harness.settings import Settings
-from tq.experiments.runner import run
-from tq.experiments.speed import clock as speed_clock
-from tq.experiments.speed import experiment as speed
-from tq.experiments.speed import machine as speed_machine
-from tq.experiments.speed import model as speed_model
-from tq.experiments.speed import plan as speed_plan
-from tq.experiments.speed import report as speed_report
-from tq.experiments.speed.layer import LayerBench, decode_then_attend, rotate_the_query
+from tq.experiments.results import read_result
+from tq.experiments.runner import open_run, run
+from tq.experiments.speed import Speed, experiment, plain, tasks
+from tq.experiments.speed.bench import Bench
+from tq.experiments.speed.plan import SMOKE
+from tq.experiments.speed.random_models import random_model
 from tq.kernels import cpu
 
-SMOKE = speed_plan.plan_for("smoke", "cpu")
-SETTINGS = Settings(methods=("mse-4",))
+ROOT, FIXTURES = Path(__file__).parents[2], Path(__file__).with_name("fixtures")
 
 
 @pytest.fixture(autouse=True)
-def no_collections(monkeypatch):
-    monkeypatch.setattr(speed_clock.gc, "collect", lambda: 0)  # each takes a good part of a second
-
-
-def test_a_smoke_run_measures_every_row_that_it_can():
-    result = run("speed", device="cpu")
-    summary = result["summary"]
-    assert summary["check"]["mse-4"]["backend"] == "numba" and not summary["out_of_memory"]
-    for row in summary["targets"]:
-        ratio = row["speed_up"]
-        assert ratio is None if "QuantizedCache" in row["measure"] else 0 < ratio["low"] <= ratio["high"]
-    sizes = summary["step"][1]["bytes"]
-    assert (sizes["mse-4"], sizes["bfloat16-folded"]) == (2 * 2 * 480 * 34, 2 * 2 * 480 * 128)
-    assert summary["memory"]["dynamic"]["content_bytes"] == 2 * 164 * 2 * 64 * 4
-    assert all(part["low"] > 0 for row in summary["parts"] for part in row["seconds"].values())
-    assert "not run" in speed.Speed.tables(result)["speed_targets"].markdown()
-    assert set(speed.Speed.figures(result)) == {"speed_step", "speed_decode", "speed_parts"}
+def quick(monkeypatch):
+    monkeypatch.setattr(experiment.gc, "collect", lambda: 0)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
+    yield
     plt.close("all")
 
 
-def test_the_gpus_plan_at_a_tiny_size_keeps_the_rows_that_fit(monkeypatch):
-    plan, decode = speed_plan.plan_for("smoke", "cuda"), speed_model.ModelBench.decode
+def drawn(*results):
+    """The text of the tables, once the figures have been drawn too."""
+    assert set(Speed.figures(*results)) == {"speed", "speed_step"}
+    return "\n".join(table.text() for table in Speed.tables(*results).values())
 
-    def small_card(self, length):
-        if length > 100:
-            raise torch.OutOfMemoryError
-        return decode(self, length)
 
-    monkeypatch.setattr(speed, "plan_for", lambda scale, device: plan)
-    monkeypatch.setattr(speed_model.ModelBench, "decode", small_card)
-    result = run("speed", device="cpu", dtype="bfloat16")
+def test_a_run_takes_every_kind_of_name_and_records_what_ran():
+    backends = {"mse-4": "numba", "fitted-3": "numba", "snapkv": "torch"}
+    result = run("speed", device="cpu", methods=["full", *backends], lengths=160, batches="1,2")
     summary = result["summary"]
-    assert summary["out_of_memory"] == ["decode/160"] and [row["tokens"] for row in summary["decode"]] == [48]
-    first = summary["targets"][0]
-    assert (first["must"], first["aim"]) == (1, 2.5) and first["speed_up"]["against"].startswith("bfloat16")
-    assert "not run" in speed.Speed.tables(result)["speed_targets"].markdown()
+    assert summary.keys() == tasks.TASKS.keys()
+    assert [(row["batch"], row["tokens"]) for row in summary["decode"]] == [(1, 160), (2, 160)]
+    for row in (*summary["step"], *summary["decode"], *summary["prefill"]):
+        assert row["backends"] == backends and row["profile"] == "synthetic" and not row["failed"]
+        for ratios in row["speed_up"].values():
+            assert ratios.keys() == backends.keys() and all(
+                0 < x["low"] <= x["high"] for x in ratios.values()
+            )
+    assert summary["decode"][0]["seconds"].keys() == {*backends, *plain.caches("cpu")}
+    assert summary["step"][0]["error"].keys() == {"mse-4", "fitted-3"}
+    assert "synthetic profile" in drawn(result, recorded("speed"))
 
 
-def test_the_chapters_table_has_every_ratio_and_no_target():
-    result = recorded("speed")
-    rows, methods = result["summary"]["targets"], result["settings"]["methods"]
-    rows[0]["speed_up"] = None
-    table = speed_report.speed_ups(result)
-    assert table.header[1:] == methods
-    shown = {
-        (measure, name): x for measure, *cells in table.rows for name, x in zip(methods, cells, strict=True)
-    }
-    assert len(shown) == len(rows)
-    for row in rows:
-        expected = f"{row['speed_up']['median']:.2f} [" if row["speed_up"] else "not run"
-        assert shown[row["measure"], row["method"]].startswith(expected)
-
-
-def test_the_gpus_model_has_the_size_of_llama_8b():
-    model = speed_model.random_llama(speed_plan.LLAMA_8B, "meta", torch.bfloat16)
-    assert round(model.num_parameters() / 1e9, 2) == 8.03
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"methods": "kivi-9"}, "unknown method"),
+        ({"methods": "full"}, "always timed"),
+        ({"tasks": "x"}, "unknown task"),
+    ],
+)
+def test_bad_flags_are_refused_before_a_model_loads(flags, cause):
+    with pytest.raises(ValueError, match=cause):
+        run("speed", model="no/such-model", **flags)
 
 
 def test_contenders_take_turns_and_meet_the_fastest_baseline():
     order = []
-    speed_clock.take_turns({name: lambda name=name: order.append(name) for name in "abc"}, 3)
+    clock.take_turns({name: lambda name=name: order.append(name) or 0 for name in "abc"}, 3)
     assert "".join(order) == "abcbcacab"
     samples = {"ours": [1, 2, 10], "slow": [9, 9, 90], "fast": [2, 4, 20]}
-    expected = {"median": 2, "low": 2, "high": 2, "against": "fast"}  # the last round's drift cancels
-    assert speed_clock.speed_up(samples, "ours", ["slow", "fast", "absent"]) == expected
-    assert speed_clock.speed_up(samples, "ours", ["absent"]) is None
+    expected = {"median": 2, "low": 2, "high": 2, "against": "fast"}  # The last round's drift cancels.
+    assert clock.speed_up(samples, "ours", ["slow", "fast", "absent"]) == expected
+    assert clock.speed_up(samples, "ours", ["absent"]) is None
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_peak_counts_a_temporary_that_is_gone():
-    level = speed_clock.settle("cpu")
-    if level is None:
-        pytest.skip("this system cannot reset a process's peak")
-    torch.ones(2**24).sum()
-    assert speed_clock.peak_above(level, "cpu") == pytest.approx(2**26, rel=0.2)
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_every_cache_that_is_timed_gives_the_logits_of_transformers_own(kind, monkeypatch):
+    names = list(dict.fromkeys(plain.caches("cpu") + plain.caches("cuda")))
+    monkeypatch.setattr(plain, "caches", lambda device: names)
+    bench, logits = Bench(tiny_model(kind)), {}
+    bench.model.register_forward_hook(lambda model, _, output: logits.update({name: output.logits}))
+    for name in (*names, "mse-8"):
+        bench.decode(name, bench.filled(name, 21, batch=2, room=20), steps=2, batch=2)
+    torch.testing.assert_close(logits.pop("mse-8"), logits["dynamic"], atol=0.1, rtol=0)
+    for found in logits.values():
+        torch.testing.assert_close(found, logits["dynamic"])
 
 
-def test_all_that_one_layer_times_is_the_same_attention():
-    bench = LayerBench(SMOKE, SETTINGS)
-    layer = bench._filled("mse-8", 48)
-    fused = bench._step(layer)()
-    torch.testing.assert_close(decode_then_attend(bench.query, layer.history), fused)
-    works, _ = bench._plain(48, ["float32"])
-    assert len(works) == 2
-    for work in works.values():
-        torch.testing.assert_close(work().reshape(fused.shape), fused, atol=0.02, rtol=0)
+def test_every_plain_way_is_the_same_attention():
+    query, keys, values = torch.randn(2, 4, 1, 8), *torch.randn(2, 2, 2, 9, 8)
+    weights = (query @ keys.repeat_interleave(2, 1).mT / 8**0.5).softmax(-1)
+    for way in plain.ways("cuda").values():
+        torch.testing.assert_close(
+            way(query, keys, values).transpose(1, 2), weights @ values.repeat_interleave(2, 1)
+        )
 
 
-@pytest.mark.parametrize("name", ["mse-3", "prod-3/prod-2", "trellis-2"])
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-def test_rotating_the_query_gives_the_caches_attention(name, backend):
-    bench = LayerBench(SMOKE, SETTINGS)
-    layer = bench._filled(name, 5000, backend)  # It spans two blocks.
-    output = rotate_the_query(bench.query, layer.history, bench.scoring.scaling)
-    torch.testing.assert_close(output, bench._step(layer)(), atol=1e-4, rtol=0)
+def test_a_gpus_baselines_get_the_attention_that_their_names_promise(monkeypatch):
+    """Each call of SDPA shows whether cuDNN is allowed, and whether it would take a T4's quadratic path."""
+    calls, sdpa = [], torch.nn.functional.scaled_dot_product_attention
 
+    def watched(*arguments, enable_gqa=False, **options):
+        calls.append((torch.backends.cuda.cudnn_sdp_enabled(), enable_gqa))
+        return sdpa(*arguments, enable_gqa=enable_gqa, **options)
 
-@pytest.mark.parametrize(
-    "name, ways", [("mse-3", {"torch", "fused"}), ("book-3", {"fused"}), ("mse-3+window=4", {"fused"})]
-)
-def test_a_way_that_would_compute_something_else_is_not_timed(name, ways):
-    samples = LayerBench(SMOKE, Settings(methods=(name,))).naive()["samples"]
-    assert samples.keys() == {"decode-then-attend", "float32-folded", "float32-gqa", *ways}
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    with pretend_gpu():
+        bench = Bench(tiny_model().to("cuda"))
+        for name in ("dynamic", "dynamic-no-cudnn"):
+            bench.decode(name, bench.filled(name, 9), 1)
+        bench.prefill("full", 9)
+    assert calls == [(True, True)] * 2 + [(False, True)] * 2 + [(True, False)] * 2
 
 
 def test_wrong_kernels_are_not_timed(monkeypatch):
     attend = cpu.attend
     monkeypatch.setattr(cpu, "attend", lambda *args: 1.1 * attend(*args))
     with pytest.raises(ValueError, match="numba kernels disagree"):
-        LayerBench(SMOKE, SETTINGS).check()
+        run("speed", device="cpu", tasks="step")
 
 
-def test_the_plain_caches_agree_in_every_form():
-    model, ids, logits = tiny_model(), tokens(9), []
-    bench = speed_model.ModelBench(SMOKE, SETTINGS, model)
-    for name in SMOKE.plain:
-        argument = cache_argument(model, bench._empty(name, 20))
-        bench._select(name)
-        model(ids[:, :-1], **argument)
-        logits.append(model(ids[:, -1:], **argument).logits)
-    for other in logits[1:]:
-        torch.testing.assert_close(other, logits[0])
+def test_an_encoder_that_falls_back_shows_in_the_backend(monkeypatch):
+    def decline(*arguments):
+        raise NotImplementedError("it failed its check")
+
+    monkeypatch.setattr(cpu, "encode", decline)
+    rows = run("speed", device="cpu", tasks="step")["summary"]["step"]
+    assert rows[0]["backends"] == {"mse-4": "numba+torch"}
 
 
-def test_a_missing_package_is_recorded_as_not_run(monkeypatch):
-    monkeypatch.setitem(speed_model.PACKAGES, "hqq", "no_such_package.inside")
-    bench = speed_model.ModelBench(replace(SMOKE, quantized=("hqq",)), SETTINGS, tiny_model())
-    record = bench.decode(48)
-    assert record["not_run"] == {"hqq": "not installed"} and "hqq" not in record["samples"]
+@pytest.mark.parametrize(("name", "billions"), [("random-8B", 8.03), ("random-1.7B", 1.71 + 0.10)])
+def test_the_random_models_have_the_published_sizes(name, billions):
+    """SmolLM2 shares its embeddings with its output layer, where ours has a second copy."""
+    assert round(random_model(name, "meta", torch.bfloat16).num_parameters() / 1e9, 2) == round(billions, 2)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_the_three_rotations_are_one_rotation(dim):
-    x = torch.randn(5, dim, generator=torch.Generator().manual_seed(0))
-    dense, *others = (form(x) for form in speed_machine.rotation_forms(dim, "cpu").values())
-    torch.testing.assert_close(dense.norm(dim=1), x.norm(dim=1))
-    for other in others:
-        torch.testing.assert_close(other, dense)
+def test_the_synthetic_profile_gives_all_layers_the_same_stages_and_keeps_its_budget():
+    bench = Bench(random_model("random-tiny", "cpu", torch.float32), is_random=True)
+    cache = bench.filled("fitted-3", 2048)
+    first, second = ([(x.bits, x.count) for x in layer.history.keys.layout.stages] for layer in cache.packed)
+    assert first == second and len(first) >= 3 and 2.8 < cache.bits_per_value <= 3
 
 
-@pytest.mark.parametrize(
-    "name, cause",
-    [
-        ("kivi-9", "unknown method"),
-        ("snapkv", "evicts"),
-        ("full", "not a recipe"),
-        ("quanto-4", "not a recipe"),
-    ],
-)
-def test_a_method_that_cannot_be_timed_is_refused_at_once(name, cause):
-    with pytest.raises(ValueError, match=cause) as caught:
-        speed.Speed(Settings(methods=(name,)))
-    assert repr(name) in str(caught.value)
+def test_a_gpus_examples_start_with_the_8b_model_at_a_long_context():
+    examples = Speed(Settings("gpu", methods=("mse-4",), device="cuda")).examples()
+    assert examples[1:3] == [("step", "random-8B", 1, 32768), ("decode", "random-8B", 1, 8192)]
+    models = [example.model for example in examples[1:]]
+    assert models == sorted(models, reverse=True) and models[-1] == "random-1.7B"  # Each is built once.
+
+
+def test_a_gpus_run_outlives_failures_and_its_unfinished_record_goes_into_the_book(tmp_path, monkeypatch):
+    filled = Bench.filled
+
+    def small_card(self, name, length, *arguments):
+        if length == 160:
+            raise torch.OutOfMemoryError
+        if name == "mse-2":
+            raise RuntimeError("ptxas failed")
+        return filled(self, name, length, *arguments)
+
+    def taken_away(self, *arguments):
+        raise KeyboardInterrupt
+
+    plan = SMOKE._replace(tasks=("step", "decode", "naive"), step_lengths=(48,), lengths=(160, 48, 64))
+    monkeypatch.setattr(experiment, "GPU", plan)
+    flags = {"scale": "gpu", "device": "cuda", "out": tmp_path / "run", "methods": "mse-4,mse-2,fast-3"}
+    with pretend_gpu(), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Bench, "filled", lambda *x: (taken_away if x[2] == 64 else small_card)(*x))
+        run("speed", **flags)
+    result = read_result(tmp_path / "run/speed.json")
+    short, long = result["summary"]["decode"]
+    assert result["unfinished"] and long["failed"] == {"all": "out of memory"}
+    assert short["failed"] == {"mse-2": "RuntimeError: ptxas failed"}
+    assert short["seconds"].keys() == {"mse-4", "fast-3", *plain.caches("cuda")}
+    assert short["backends"] == {"mse-4": "torch", "fast-3": "torch"}  # The pretend card has no kernels.
+    assert all(words in drawn(result) for words in ("out of memory", "ptxas failed", "(torch)"))
+
+    # The scoreboard judges our kernels, so a run in which they fell back decides nothing.
+    folder, text = tmp_path / "book/results", (tmp_path / "run/speed.json").read_text()
+    folder.mkdir(parents=True)
+    (folder / "speed-gpu.json").write_text(text)
+    with pytest.raises(Missing, match="timing of the kernels"):
+        slower(Evidence(tmp_path))
+    (folder / "speed-gpu.json").write_text(text.replace('"mse-4": "torch"', '"mse-4": "triton"'))
+    assert slower(Evidence(tmp_path)).on == "random-tiny at 48 tokens, on Pretend GPU."
+
+    with pretend_gpu():
+        rows = run("speed", **flags)["summary"]["decode"]
+    assert rows[0] == short and [row["failed"] for row in rows[1:]] == [{}, {}]
+
+
+def required_by(names):
+    """These packages, and all that they require."""
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in found:
+            found.add(name)
+            try:
+                needs = map(Requirement, distribution(name).requires or ())
+            except PackageNotFoundError:
+                continue
+            waiting += [x.name for x in needs if not x.marker or x.marker.evaluate({"extra": ""})]
+    return found
+
+
+@pytest.mark.slow
+def test_the_command_needs_no_network_and_only_the_packages_of_a_bare_gpu_machine(tmp_path):
+    allowed = required_by(["torch", "triton", "transformers", "numba", "numpy", "scipy", "matplotlib"])
+    owners = {module: set(map(canonicalize_name, x)) for module, x in packages_distributions().items()}
+    hidden = [module for module, names in owners.items() if not names & allowed and module != "tq"]
+    assert "pytest" in hidden
+    program = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys(set({hidden}) - set(sys.modules)))
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        sys.exit("it used the network")
+sys.addaudithook(refuse)
+runpy.run_module("tq.experiments", run_name="__main__")
+"""
+    flags = ["--scale", "smoke", "--device", "cpu", "--methods", "mse-4,book-3,fast-3", "--out", tmp_path]
+    subprocess.run([sys.executable, "-c", program, "speed", *flags], cwd=ROOT, check=True)
+    rows = read_result(tmp_path / "speed.json")["summary"]["decode"]
+    assert set(rows[0]["backends"].values()) == {"numba"} and (tmp_path / "speed.png").exists()
+
+
+def test_results_of_format_1_open_with_their_numbers():
+    path = ROOT / "tests/released/fixtures/results/speed.json"
+    old, result = json.loads(path.read_text())["summary"], read_result(path)
+    new = result["summary"]
+    assert [row["seconds"] for row in new["decode"]] == [row["seconds"] for row in old["decode"]]
+    assert new["step"][5]["speed_up"] == old["step"][5]["speed_up"]
+    assert new["other"][0]["retired"]["memory"] == old["memory"]
+    assert "SmolLM2-135M-Instruct" in drawn(result)
+
+    result = read_result(FIXTURES / "decode-format1.json")
+    row = result["summary"]["decode"][-1]
+    assert (row["tokens"], row["seconds"]["fast-3"]["median"]) == (8000, pytest.approx(0.09349, rel=1e-4))
+    assert row["speed_up"]["plain"]["fitted-3"]["median"] == pytest.approx(1 / 1.368, rel=1e-4)
+    assert "0.73 [0.70, 0.79]" in drawn(result)
+
+
+def test_a_result_of_format_2_opens_with_its_numbers():
+    result = read_result(path := FIXTURES / "speed-format2.json")
+    assert result["summary"] == json.loads(path.read_text())["summary"]
+    assert f"{result['summary']['decode'][0]['speed_up']['plain']['mse-4']['median']:.2f} [" in drawn(result)
+
+
+@pytest.mark.parametrize("name", ["speed", "decode"])
+def test_a_folder_of_format_1_opens_whole_but_cannot_go_on(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / f"{name}-format1", tmp_path / "run")
+    result, examples = open_run(folder), [json.loads(x.read_text()) for x in folder.glob("examples/*")]
+    assert sum(map(len, result["summary"].values())) == len(examples)
+    (old,) = (x["value"]["samples"] for x in examples if x["example"] in ("decode/160", "160"))
+    (row,) = (row for row in result["summary"]["decode"] if row["tokens"] == 160)
+    assert row["seconds"]["mse-4"]["median"] == pytest.approx(sum(old["mse-4"]) / 2, rel=1e-3)
+    assert row["speed_up"]["plain"]["mse-4"]["against"] in old and "Decoding" in drawn(result)
+    with pytest.raises(ValueError, match="timed in more ways"):
+        run(name, out=folder, device="cpu")
+
+
+def test_the_readme_gives_each_recipes_recorded_speed():
+    summary = recorded("speed")["summary"]
+    columns = [("step", 32768, "float32"), ("decode", 256, "plain"), ("decode", 8000, "plain")]
+    ratios = [
+        next(x for x in summary[task] if x["tokens"] == n)["speed_up"][group] for task, n, group in columns
+    ]
+    rows = (" | ".join([f"`{name}`", *(f"{x[name]['median']:.2f}" for x in ratios)]) for name in ratios[0])
+    table = "".join(f"| {row} |\n" for row in rows)
+    (stated,) = re.findall(r"\| Times as fast .*\n.*\n((?:\|.*\n)+)", (ROOT / "README.md").read_text())
+    assert stated == table, f"README.md's table of speeds should have these rows:\n{table}"

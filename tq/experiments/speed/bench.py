@@ -30,6 +30,12 @@ PIECE = 8192  # So many tokens are drawn at random. A longer context repeats the
 BEYOND_SDPA = ("softcap", "s_aux", "position_bias")
 
 
+def backend_of(cache: TurboQuantCache) -> str:
+    """What ran its latest call, with "+torch" if any of its kernels has declined or failed its check."""
+    has_fallen_back = cache.packed[0].backend.warned and "torch" not in cache.backend
+    return cache.backend + "+torch" * has_fallen_back
+
+
 class Bench:
     """A `name` is that of a method, or one of `plain.caches`."""
 
@@ -112,5 +118,5 @@ class Bench:
         with torch.no_grad(), plain.kernels_for(name):
             time = seconds(forward, self.device, calls)
         if isinstance(cache, TurboQuantCache):
-            self.backends[name] = cache.backend
+            self.backends[name] = backend_of(cache)
         return time

@@ -9,7 +9,7 @@ from tq.experiments.experiment import Result
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import method_colour, method_label
 from tq.experiments.speed.plan import Row
-from tq.experiments.style import BLACK, literal, source_label
+from tq.experiments.style import BLACK, legend_below, literal, source_label
 
 TITLES = {"step": "Attention", "decode": "Decoding", "prefill": "Prefill"}
 SPREAD = ("median", "low", "high")
@@ -50,9 +50,8 @@ def _against_context(results: tuple[Result, ...], task: str, label: str) -> Figu
         left.set(**{"yscale": "log"} if task == "step" else {"ylim": 0})
         left.set_title(title, loc="left")
         right.set(xscale="log", ylim=0, xlabel="context (tokens)", ylabel=f"times as fast as {groups[0]}")
-    lines = {line.get_label(): line for ax in axes[:, 0] for line in ax.lines}
-    note = None if panels else "This was not timed."
-    figure.legend(list(lines.values()), list(lines), title=note, loc="outside upper center", ncols=4)
+    legend_below(figure, 4)
+    figure.suptitle("" if panels else "This was not timed.")
     for ax in axes.flat:
         ax.tick_params(which="minor", labelbottom=False)
     return figure
@@ -97,7 +96,7 @@ def tables(*results: Result) -> dict[str, Table]:
             full.setdefault(task, []).append(source | facts | times | failed)
             if task in TITLES:
                 group, ours = next(iter(row.get("speed_up", {"": {}}).items()))
-                marks = {name: " in PyTorch" for name, backend in backends.items() if backend == "torch"}
+                marks = {name: f" ({backend})" for name, backend in backends.items() if "torch" in backend}
                 cells = {
                     k: _cell(x, spec=".2f") + marks.get(k, "") if x else "failed" for k, x in ours.items()
                 }

@@ -11,7 +11,7 @@ import torch
 
 from tq.experiments.harness.clock import Turn, compare, race, repeating, spread, take_turns
 from tq.experiments.speed import plain
-from tq.experiments.speed.bench import Bench
+from tq.experiments.speed.bench import Bench, backend_of
 from tq.experiments.speed.plan import Plan, Row
 from tq.kv.attention import attend
 from tq.kv.names import FULL, QUANTO
@@ -82,9 +82,9 @@ def step(plan: Plan, bench: Bench, batch: int, length: int, **others: Callable[.
     errors: dict[str, float] = {}
 
     def checked(name: str) -> Callable[[], Any]:
-        (layer,) = bench.filled(name, length, batch).packed
+        (layer,) = (cache := bench.filled(name, length, batch)).packed
         work = partial(layer.attend, query, history := layer.history, bench.scoring)
-        output, bench.backends[name] = work().float(), layer.path
+        output, bench.backends[name] = work().float(), backend_of(cache)
         if layer.path != "torch":
             expected = attend(query, history.read, history.oldest, length, bench.scoring).float()
             if not (error := float((output - expected).norm() / expected.norm())) < TOLERANCE:
