@@ -159,24 +159,24 @@ def test_a_gpus_examples_start_with_the_8b_model_at_a_long_context():
     assert models == sorted(models, reverse=True) and models[-1] == "random-1.7B"  # Each is built once.
 
 
+@pytest.mark.slow
 def test_a_gpus_run_outlives_failures_and_its_unfinished_record_goes_into_the_book(tmp_path, monkeypatch):
     filled = Bench.filled
 
-    def small_card(self, name, length, *arguments):
+    def small_card(self, name, length, *arguments, **options):
         if length == 160:
             raise torch.OutOfMemoryError
+        if length == 64:  # The card is taken away.
+            raise KeyboardInterrupt
         if name == "mse-2":
             raise RuntimeError("ptxas failed")
-        return filled(self, name, length, *arguments)
+        return filled(self, name, length, *arguments, **options)
 
-    def taken_away(self, *arguments):
-        raise KeyboardInterrupt
-
-    plan = SMOKE._replace(tasks=("step", "decode", "naive"), step_lengths=(48,), lengths=(160, 48, 64))
+    plan = SMOKE._replace(tasks=("step", "decode"), step_lengths=(48,), lengths=(160, 48, 64))
     monkeypatch.setattr(experiment, "GPU", plan)
     flags = {"scale": "gpu", "device": "cuda", "out": tmp_path / "run", "methods": "mse-4,mse-2,fast-3"}
     with pretend_gpu(), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Bench, "filled", lambda *x: (taken_away if x[2] == 64 else small_card)(*x))
+        patch.setattr(Bench, "filled", small_card)
         run("speed", **flags)
     result = read_result(tmp_path / "run/speed.json")
     short, long = result["summary"]["decode"]

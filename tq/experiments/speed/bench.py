@@ -67,7 +67,7 @@ class Bench:
             return TurboQuantCache(self.model, self._recipes[name])
         return make_cache(self.model, name, self.seed)
 
-    def filled(self, name: str, length: int, batch: int = 1, room: int = 0) -> Any:
+    def filled(self, name: str, length: int, room: int = 0, batch: int = 1) -> Any:
         """A cache that holds `length` tokens of each sequence, and that can take `room` more."""
         cache = self.empty(name, length + room)
         is_packed = isinstance(cache, TurboQuantCache)  # Copying its codes is quicker than encoding again.

@@ -49,12 +49,12 @@ def decode(plan: Plan, bench: Bench, batch: int, length: int) -> Row:
     forms = plain.caches(bench.device)
     room = (plan.rounds + 1) * plan.steps * sum(name.startswith("static") for name in forms)
     # The ways to attend to one kind of plain cache share it, or a GPU would not hold them all.
-    static, dynamic = (bench.filled(name, length, batch, room) for name in ("static-folded", "dynamic"))
+    static, dynamic = (bench.filled(name, length, room, batch) for name in ("static-folded", "dynamic"))
     caches = {name: static if name.startswith("static") else dynamic for name in forms}
 
     def set_up(name: str) -> Turn:
         if name not in caches:
-            caches[name] = bench.filled(name, length, batch)
+            caches[name] = bench.filled(name, length, batch=batch)
         return partial(bench.decode, name, caches[name], plan.steps, batch)
 
     return contest(plan, bench, set_up, {"plain": forms})
@@ -82,7 +82,7 @@ def step(plan: Plan, bench: Bench, batch: int, length: int, **others: Callable[.
     errors: dict[str, float] = {}
 
     def checked(name: str) -> Callable[[], Any]:
-        (layer,) = (cache := bench.filled(name, length, batch)).packed
+        (layer,) = (cache := bench.filled(name, length, batch=batch)).packed
         work = partial(layer.attend, query, history := layer.history, bench.scoring)
         output, bench.backends[name] = work().float(), backend_of(cache)
         if layer.path != "torch":
@@ -103,7 +103,7 @@ def step(plan: Plan, bench: Bench, batch: int, length: int, **others: Callable[.
 
 def naive(plan: Plan, bench: Bench, batch: int, length: int) -> Row:
     """The step of `mse-3`, beside one that rebuilds every key and value from its code and calls SDPA."""
-    (layer,) = bench.filled("mse-3", length, batch).packed
+    (layer,) = bench.filled("mse-3", length, batch=batch).packed
     position = torch.full((1, 1), length - 1, device=bench.device)
 
     def rebuild(query: torch.Tensor) -> torch.Tensor:
