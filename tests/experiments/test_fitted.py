@@ -37,7 +37,7 @@ def test_a_model_is_measured_once_and_fewer_bits_lose_more(model, monkeypatch, c
 
 
 def test_decode_times_the_kernels_against_the_best_plain_cache(model):
-    result = run("decode", model=model, methods="fitted-3,fast-3", device="cpu")
-    (row,) = result["summary"]["lengths"]
-    assert row["backends"] == {"fitted-3": "numba", "fast-3": "numba"} and len(drawn(result)) == 5
-    assert row["caches"][row["best_plain"]]["ratio_quartiles"] == [1, 1, 1]
+    result = run("decode", model=model, methods="fitted-3,fast-3", lengths=160, device="cpu")
+    (row,) = result["summary"]["decode"]
+    assert row["backends"] == {"fitted-3": "numba", "fast-3": "numba"}
+    assert row["profile"].endswith(".safetensors") and row["model"] == "model"

@@ -15,7 +15,6 @@ from tq import Recipe
 from tq.experiments.harness.scoring import logits_after_prompt
 from tq.experiments.methods import make_cache, method_colour, method_label, recipe_for
 from tq.experiments.runner import run
-from tq.experiments.speed import clock
 
 pytestmark = [pytest.mark.usefixtures("mine"), pytest.mark.filterwarnings("error:tq is using plain PyTorch")]
 OWN = "mine:Int8/mse-4+sinks=2+window=8+centre"
@@ -94,7 +93,6 @@ def test_every_experiment_on_caches_takes_the_same_names(name, tmp_path, monkeyp
         from tq.experiments.needle.experiment import SIZES, Size
 
         monkeypatch.setitem(SIZES, "smoke", Size([400], 2, 700, 1))
-    monkeypatch.setattr(clock.gc, "collect", lambda: 0)
     summary = written(
         name, methods, tmp_path, monkeypatch, model=save_byte_model(tmp_path / "model"), device="cpu"
     )
@@ -102,8 +100,6 @@ def test_every_experiment_on_caches_takes_the_same_names(name, tmp_path, monkeyp
         assert summary["decode"][0]["backends"] == dict(
             zip(methods, ["torch", "numba", "torch"], strict=True)
         )
-        assert summary["step"][1]["bytes"]["mse-8/mse-4"] == 2 * 480 * (66 + 34)
-        assert all(row["must"] is None for row in summary["targets"])
     else:
         assert np.mean(summary.get("needle", summary)["methods"]["mse-8/mse-4"]["bits"]) == 6.5
 

@@ -124,8 +124,8 @@ def test_a_gpus_baselines_get_the_attention_that_their_names_promise(monkeypatch
 
 
 def test_wrong_kernels_are_not_timed(monkeypatch):
-    attend = cpu.attend
-    monkeypatch.setattr(cpu, "attend", lambda *args: 1.1 * attend(*args))
+    attend = cpu.Layer.attend
+    monkeypatch.setattr(cpu.Layer, "attend", lambda *args: 1.1 * attend(*args))
     with pytest.raises(ValueError, match="numba kernels disagree"):
         run("speed", device="cpu", tasks="step")
 
@@ -134,7 +134,7 @@ def test_an_encoder_that_falls_back_shows_in_the_backend(monkeypatch):
     def decline(*arguments):
         raise NotImplementedError("it failed its check")
 
-    monkeypatch.setattr(cpu, "encode", decline)
+    monkeypatch.setattr(cpu.Layer, "encode", decline)
     rows = run("speed", device="cpu", tasks="step")["summary"]["step"]
     assert rows[0]["backends"] == {"mse-4": "numba+torch"}
 

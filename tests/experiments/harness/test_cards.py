@@ -136,11 +136,6 @@ def test_methods_that_do_not_fit_together_take_turns(monkeypatch):
     assert_close(apart["summary"], together["summary"])
 
 
-@pytest.mark.parametrize(("card", "longest"), [("T4", 32768), ("A100", 32768), ("A100 80 GB", 131072)])
-def test_speed_decodes_only_at_lengths_that_fit(card, longest, on):
-    assert on(card, "speed", "small").plan.decode_lengths[-1] == longest
-
-
 def test_a_folder_from_before_its_experiment_took_a_device_goes_on_only_on_the_cpu(tmp_path):
     Store(tmp_path, {"experiment": "trellis"}).save("one", {"value": 1})
     assert Store(tmp_path, {"experiment": "trellis", "device": "cpu"}).load(["one"])

@@ -16,7 +16,8 @@ SHAPES = {
     "random-1.7B": (49152, 2048, 8192, 24, 32, 32),  # SmolLM2-1.7B
     "random-tiny": (64, 256, 64, 2, 4, 2),
 }
-DECAY = 2.0  # In the synthetic profile the k-th largest variance is k to the minus this power.
+# The k-th largest variance is k to the minus this power. The default model's are mostly 1.7 to 2.4.
+DECAY = 1.7
 
 
 def random_model(name: str, device: str, dtype: torch.dtype, one_layer: bool = False) -> Any:
