@@ -125,7 +125,7 @@ def test_a_longbench_record_at_the_papers_scale_decides_table_1(root):
     drop(root, result := on_gpu("longbench", model=LLAMA))
     assert finding("table_1", root).verdict == DIFFERS
     for name, score in TABLE_1.items():
-        result["summary"]["methods"][name]["columns"]["Average"]["score"] = score
+        result["summary"]["Average"]["methods"][name]["score"]["mean"] = score
     drop(root, result)
     assert finding("table_1", root).verdict == REPRODUCED
 

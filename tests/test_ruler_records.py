@@ -7,9 +7,10 @@ import pytest
 from book.verdicts.page import PARTS, assess, page
 from book.verdicts.row import DIFFERS, FAILS, HOLDS, NOT_RUN, SMALLER
 from tq.course import further
-from tq.experiments.harness.settings import published, resolve
+from tq.experiments.harness.settings import Settings, published
 from tq.experiments.harness.store import as_json
-from tq.experiments.ruler import Ruler
+from tq.experiments.prompts import Ruler
+from tq.experiments.runner import settings_for
 
 (ROW,) = (row for rows in PARTS.values() for row in rows if "RULER" in row.title)
 SMALL, LARGE = "someone/Tiny-135M-Instruct", "meta-llama/Llama-3.1-8B-Instruct"
@@ -18,13 +19,13 @@ SMALL, LARGE = "someone/Tiny-135M-Instruct", "meta-llama/Llama-3.1-8B-Instruct"
 def drop(root, model, scale="small", name="ruler", methods="paper-3.5,book-3", **scores):
     """Save what the experiment's own summary makes of prompts that all have these scores."""
     flags = {"model": model, "methods": methods, "rows": 2, "lengths": "4000,8000"}
-    experiment = Ruler(settings := resolve("ruler", scale, Ruler.defaults(scale), flags))
+    experiment = Ruler(Settings(**(settings := settings_for("ruler", scale, flags))))
     scores = {"mse-1": scores.pop("bad", 0), "paper-3.5": scores.pop("paper", 100), **scores}
-    record = {field: dict.fromkeys(experiment.methods, 1) for field in ("bits", "kl", "answer_kl", "read")}
+    record = {field: dict.fromkeys(experiment.methods, 1) for field in ("bits", "answer_kl", "read")}
     record |= {"tokens": 3900, "score": dict.fromkeys(experiment.methods, 100) | scores}
     summary = as_json(experiment.summarise(dict.fromkeys(experiment.examples(), record)), "summary")
-    result = {"format": 1, "experiment": "ruler", "command": "the reader's command", "data": None}
-    result |= {"settings": published(settings, Ruler.defaults(scale)), "summary": summary}
+    result = {"format": 2, "experiment": "ruler", "command": "the reader's command", "data": None}
+    result |= {"settings": published(settings), "summary": summary}
     result["hardware"] = {"cpu": "Imaginary CPU", "gpu": None}
     (root / "book/results").mkdir(parents=True, exist_ok=True)
     (root / f"book/results/{name}.json").write_text(json.dumps(result))
@@ -77,4 +78,4 @@ def test_a_chapter_draws_a_further_record_and_otherwise_nothing(tmp_path, monkey
     assert shown == []
     drop(tmp_path, LARGE, name="mine")
     further.further_records("ruler")
-    assert "mine.json" in shown[0] and shown[1].startswith("The figure") and "8,000 tokens" in shown[-1]
+    assert "mine.json" in shown[0] and shown[1].startswith("The figure") and "8,000 tokens" in shown[-2]

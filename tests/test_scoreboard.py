@@ -124,7 +124,7 @@ def test_a_changed_record_changes_the_verdict(copy, row, record, path, value, be
     ("row", "record", "path", "quoted"),
     [
         ("figure_4", "needle", "needle/methods/{}/score/mean", applications.FIGURE_4),
-        ("table_1", "longbench", "methods/{}/columns/Average/score", applications.TABLE_1),
+        ("table_1", "longbench", "Average/methods/{}/score/mean", applications.TABLE_1),
     ],
 )
 def test_only_the_papers_model_can_reproduce_its_scores(copy, row, record, path, quoted):

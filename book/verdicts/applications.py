@@ -16,7 +16,6 @@ from book.verdicts.row import (
     unless_as_in_paper,
 )
 from tq.experiments import paper
-from tq.experiments.longbench.report import PASS
 
 ROWS = Part()
 CHAPTER = "09_paper_long_context"
@@ -75,7 +74,7 @@ def figure_4_pattern(evidence: Evidence) -> Finding:
     result = evidence.record("needle")
     task, harder = result["summary"]["needle"], result["summary"]["keys"]
     needle, keys = (pick(x["methods"], "paper-3.5")[0]["change"] for x in (task, harder))
-    is_evidence = task["plain_passes"] and not task.get("not_evidence")
+    is_evidence = not task["not_evidence"]
     margin = -0.02
     verdict = judge(needle["mean"] >= margin, result) if is_evidence else NOT_RUN
     measured = f"The score changes by {interval(needle, '+.3f')}."
@@ -101,22 +100,19 @@ def figure_4_pattern(evidence: Evidence) -> Finding:
 )
 def table_1(evidence: Evidence) -> Finding:
     result = evidence.record("longbench")
-    summary = result["summary"]
-    methods = zip(TABLE_1, pick(summary["methods"], *TABLE_1), strict=True)
-    averages = {name: method["columns"]["Average"] for name, method in methods}
-    ours = {name: average["score"] for name, average in averages.items()}
-    changes = (f"{interval(averages[n]['change'], '+.1f')} for `{n}`" for n in ("paper-3.5", "paper-2.5"))
+    summary = result["summary"]["Average"]
+    methods = dict(zip(TABLE_1, pick(summary["methods"], *TABLE_1), strict=True))
+    ours = {name: method["score"]["mean"] for name, method in methods.items()}
+    changes = (f"{interval(methods[n]['change'], '+.1f')} for `{n}`" for n in ("paper-3.5", "paper-2.5"))
     measured = (
         f"On {model_of(result)} the plain cache averages {ours['full']:.1f}. "
         f"The paired change is {listed(changes)}."
     )
-    if reason := summary.get("not_evidence"):
+    if reason := summary["not_evidence"]:
         measured += f" These scores are not evidence: {reason}."
-    elif ours["full"] < PASS:
-        measured += " The plain cache itself fails these tasks, so the scores rank nothing."
     on = (
-        f"{model_of(result)} in {result['settings']['dtype']}, {sum(summary['rows'].values()):,} rows of "
-        f"{len(summary['rows'])} tasks, with prompts of {summary['mean_tokens']:,.0f} tokens on average."
+        f"{model_of(result)} in {result['settings']['dtype']}, {summary['prompts']:,} rows of "
+        f"{len(summary['tasks'])} tasks, with prompts of {summary['mean_tokens']:,.0f} tokens on average."
     )
     return Finding(_scores(result, ours, TABLE_1, 1), measured, on, f"on {PAPER_MODEL}")
 

@@ -6,7 +6,7 @@ from book.verdicts.circulation import CHAPTER
 from book.verdicts.distortion import curve, on_vectors
 from book.verdicts.evidence import Evidence, Missing, billions, model_of, pick
 from book.verdicts.row import NOT_RUN, REPRODUCED, SMALLER, Finding, Part, interval, judge, listed
-from tq.experiments.data.ruler import ON_PROSE
+from tq.experiments.prompts.ruler import ON_PROSE
 
 ROWS = Part()
 K = 1024
@@ -168,20 +168,22 @@ def families(evidence: Evidence) -> Finding:
 )
 def benchmarks(evidence: Evidence) -> Finding:
     result = evidence.record("ruler")
-    summary, model = result["summary"], model_of(result)
+    summary, model = result["summary"]["Average"], model_of(result)
+    lengths = [part.removesuffix(" tokens") for part in result["summary"] if part != "Average"]
     plain, ours = pick(summary["methods"], "full", "paper-3.5")
     others = [name for name in ("paper-2.5", "book-3", "mse-1") if name in summary["methods"]]
     changes = (
         f"{interval(summary['methods'][x]['change'], '+.1f')} under `{x}`" for x in ("paper-3.5", *others)
     )
-    measured = f"On RULER the plain cache scores {plain['score']:.1f}. That changes by {listed(changes)}."
+    measured = f"On RULER the plain cache scores {plain['score']['mean']:.1f}."
+    measured += f" That changes by {listed(changes)}."
     if reason := summary["not_evidence"]:
         measured += f" This is not evidence: {reason}."
     on = (
         f"{model} in {result['settings']['dtype']}, {summary['prompts']} prompts of "
-        f"{listed(map(int, summary['lengths']), ',')} tokens, from {len(summary['tasks'])} of its 13 tasks."
+        f"{listed(lengths)} tokens, from {len(summary['tasks'])} of its 13 tasks."
     )
-    if set(summary["tasks"]) & set(ON_PROSE):
+    if summary["tasks"].keys() & ON_PROSE:
         on += " Other prose stands in for its essays."
     if reason:
         return Finding(NOT_RUN, measured, on)

@@ -108,10 +108,7 @@ def command_of(result: dict[str, Any]) -> str:
     """A record's command, without --data if the experiment would fetch the very same files by itself."""
     fetched = digests(result["experiment"], result["settings"]["scale"])
     same = result["data"] and result["data"]["sha256"] == combined(fetched)
-    command = result["command"].replace(" --data DATA", "") if same else result["command"]
-    if result["experiment"] in ("needle", "longbench") and "protocol" not in result["settings"]:
-        command = command.replace(" --out ", " --protocol 1 --out ")  # It is no longer the default.
-    return command
+    return result["command"].replace(" --data DATA", "") if same else result["command"]
 
 
 def pick(methods: dict[str, Any], *wanted: str) -> list[Any]:

@@ -90,9 +90,9 @@ def written(name, methods, tmp_path, monkeypatch, **flags):
 def test_every_experiment_on_caches_takes_the_same_names(name, tmp_path, monkeypatch):
     methods = [OWN, "mse-8/mse-4", "fp8+window=4" if name == "agreement" else "kivi-3"]
     if name == "needle":
-        from tq.experiments.needle.experiment import SIZES, Size
+        from tq.experiments.prompts.needle import SIZES, Size
 
-        monkeypatch.setitem(SIZES, "smoke", Size([400], 2, 700, 1))
+        monkeypatch.setitem(SIZES, "smoke", Size((400,), 2, 1, 700, 1))
     summary = written(
         name, methods, tmp_path, monkeypatch, model=save_byte_model(tmp_path / "model"), device="cpu"
     )
@@ -101,7 +101,10 @@ def test_every_experiment_on_caches_takes_the_same_names(name, tmp_path, monkeyp
             zip(methods, ["torch", "numba", "torch"], strict=True)
         )
     else:
-        assert np.mean(summary.get("needle", summary)["methods"]["mse-8/mse-4"]["bits"]) == 6.5
+        assert (
+            np.mean(summary.get("needle", summary.get("Average", summary))["methods"]["mse-8/mse-4"]["bits"])
+            == 6.5
+        )
 
 
 def test_a_name_keeps_its_colour_under_options_and_is_wrapped_for_a_figure():

@@ -36,9 +36,9 @@ EXPERIMENTS = {
     "stray-sinks": "quality:StraySinks",
     "llama-cpp": "quality.llama_cpp:LlamaCpp",
     #
-    "needle": "needle:Needle",
-    "longbench": "longbench:LongBench",
-    "ruler": "ruler:Ruler",
+    "needle": "prompts:Needle",
+    "longbench": "prompts:LongBench",
+    "ruler": "prompts:Ruler",
     #
     "recall": "search:Recall",
     "index-time": "search:IndexTime",

@@ -7,11 +7,10 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from tests.experiments.pinned_runs import assert_close, run_tiny
 from tests.tiny import tiny_model, tokens
 from tq.experiments import paper, runner
 from tq.experiments.experiment import EXPERIMENTS, find
-from tq.experiments.harness import memory, on_prompts
+from tq.experiments.harness import memory
 from tq.experiments.harness.cards import GIB
 from tq.experiments.harness.store import Store
 from tq.experiments.prompts.side_by_side import SideBySide
@@ -73,7 +72,7 @@ def fits(experiment, monkeypatch):
 def test_each_cards_own_sizes_fit_it(card, on, monkeypatch):
     needle = on(card, "needle")
     assert needle.footprint and needle.settings.dtype == ("float16" if card == "T4" else "bfloat16")
-    lengths = list(map(needle.tokens_of, needle.examples()))
+    lengths = list(map(needle.tokens, needle.examples()))
     assert len(lengths) == 250 and lengths == sorted(lengths)
     fits(needle, monkeypatch)
     fits(on(card, "quality"), monkeypatch)
@@ -118,22 +117,6 @@ def test_the_estimate_of_each_cache_is_near_what_it_holds():
     assert sizes.planner.weight_bytes == sum(parameter.nbytes for parameter in model.parameters())
     for name in methods:
         assert 0.98 < sizes.cache(name, 2040) / caches[name].nbytes < 1.1, name
-
-
-def test_methods_that_do_not_fit_together_take_turns(monkeypatch):
-    together, groups, answer = run_tiny("longbench", None, "fp8,mse-3"), [], find("longbench").answer
-
-    def logged(self, example, methods, plain_tokens):
-        groups.append(methods)
-        return answer(self, example, methods, plain_tokens)
-
-    three_fit = SimpleNamespace(context=None, peak=lambda tokens, methods, logits: len(methods))
-    monkeypatch.setattr(on_prompts, "footprint", lambda settings: three_fit)
-    monkeypatch.setattr(on_prompts, "total_memory", lambda device: 3)
-    monkeypatch.setattr(find("longbench"), "answer", logged)
-    apart = run_tiny("longbench", None, "fp8,mse-3")
-    assert groups == [["full", "fp8", "mse-3"], ["full", "exact", "mse-1"]] * 2
-    assert_close(apart["summary"], together["summary"])
 
 
 def test_a_folder_from_before_its_experiment_took_a_device_goes_on_only_on_the_cpu(tmp_path):

@@ -1,6 +1,7 @@
 """Finding and reading an experiment's files: text, JSON Lines and .npy files. Nothing is ever unpickled."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import UnionType
@@ -60,6 +61,11 @@ def read_jsonl(path: Path, fields: Mapping[str, type | UnionType]) -> dict[int, 
         where = f"{path}, line {number}"
         try:
             row = json.loads(line)
+            if re.search(r"\\u[dD][89a-fA-F]", line):  # JSON can spell half an emoji, which is not text.
+                json.dumps(row, ensure_ascii=False).encode()
+        except UnicodeEncodeError as error:
+            half = ascii(error.object[error.start])
+            raise ValueError(f"{where}: {half} is half of a character. Remove it, or add the rest") from None
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", error)
             raise ValueError(f"{where}: not JSON ({cause}). Each line must be one whole object") from None

@@ -3,14 +3,12 @@
 Logits cannot tell this. In 16 bits, the order of the arithmetic moves them about as far as good codes do.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from transformers import Cache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionCacheLayerMixin
 
 from tq.baselines.exact import Exact
-from tq.experiments.methods import EXACT, FULL
 from tq.kv.layer import PackedLayer
 
 
@@ -34,16 +32,3 @@ def _in_layer(layer: Any, position: int) -> int:
         coded = range(0) if isinstance(store.method, Exact) else range(max(first, store.origin), stop)
         counts.append(evicted + len(coded) - sum(sink in coded for sink in sinks))
     return max(counts)
-
-
-def codes_read(records: Sequence[dict[str, Any]], methods: Sequence[str]) -> dict[str, int]:
-    """In how many examples each method read something compressed. A method that never did is refused."""
-    # The examples of an earlier release have no `read`. There, any change in the logits counts.
-    reads = [record.get("read", record["kl"]) for record in records]
-    counts = {name: sum(bool(read[name]) for read in reads) for name in methods}
-    if idle := [name for name, count in counts.items() if not count and name not in (FULL, EXACT)]:
-        raise ValueError(
-            f"{idle[0]} kept every prompt exactly, so nothing compressed was read and its score would mean "
-            "nothing. The prompts must be longer than the tokens that it keeps exact"
-        )
-    return counts

@@ -9,20 +9,23 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
+from itertools import chain
 from typing import Any
 
 import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 from transformers import Cache
 
-from tq.experiments.harness.models import cache_argument, pick_device
+from tq.experiments.harness.models import pick_device
 from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.reads import compressed_tokens
 from tq.experiments.methods import EXACT, FULL, check_methods, make_cache
 from tq.experiments.on_model import try_methods
+from tq.kv.argument import cache_argument
 
 logger = logging.getLogger(__name__)
 # The request's texts (None for a window of a rolling request), its context and its continuation.
@@ -40,10 +43,6 @@ class TurboQuantLM(HFLM):
         seed: Fixes the method's rotations.
         rolling_prompt: In a task that measures perplexity, the tokens that begin each window as its prompt.
         **options: Those of `hf`, such as `dtype` and `max_length`.
-
-    Attributes:
-        counts: How many `requests` were computed, and how many of them `read_codes`. Each window of a rolling
-            request counts as one.
     """
 
     def __init__(
@@ -62,7 +61,7 @@ class TurboQuantLM(HFLM):
         # Weights in any other format are pickles, which can run code.
         super().__init__(pretrained, **{"device": pick_device(), "use_safetensors": True} | options)
         self.method, self.seed, self.rolling_prompt = method, seed, rolling_prompt
-        self.counts = Counter(requests=0, read_codes=0)
+        self.counts = Counter(requests=0, read_codes=0)  # Each window of a rolling request counts as one.
         try_methods(self.model, [method], lambda name: make_cache(self.model, name, seed))
 
     def _call(self, cache: Cache, ids: Tensor, keep: int) -> Tensor:
@@ -70,41 +69,34 @@ class TurboQuantLM(HFLM):
         argument = cache_argument(self.model, cache)
         return self.model(ids, use_cache=True, logits_to_keep=keep, **argument).logits[0, -keep:]
 
-    def _count(self, cache: Cache, prompt: int, requests: int = 1) -> None:
+    def _count(self, cache: Cache, prompt: int) -> None:
         """Note whether the last query came after the prompt, and read anything compressed."""
         last = cache.get_seq_length() - 1
         has_read = last >= prompt and compressed_tokens(cache, last) > 0
-        self.counts.update(requests=requests, read_codes=requests * has_read)
+        self.counts.update(requests=1, read_codes=int(has_read))
 
     @torch.no_grad()
     def _loglikelihood_tokens(
         self, requests: Sequence[Request], disable_tqdm: bool = False, override_bs: int | None = None
     ) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether greedy decoding would write it.
-
-        Requests with one prompt share its prefill. Those that differ only in their last token, such as the
-        letters of a multiple choice, share all their logits.
-        """
-        groups: dict[tuple[Any, ...], dict[tuple[int, ...], list[int]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
+        """Each continuation's log-probability, and whether greedy decoding would write it."""
+        groups: dict[Any, dict[int, tuple[int, ...]]] = defaultdict(dict)  # Each group shares a prefill.
         for index, (texts, context, continuation) in enumerate(requests):
             prompt, rest = self._split(context, continuation, is_rolling=texts is None)
             # A prompt's own logits are needed where the continuation begins inside it.
-            groups[prompt, max(len(continuation) - len(rest), 0)][rest].append(index)
+            groups[prompt, max(len(continuation) - len(rest), 0)][index] = rest
         answers: dict[int, tuple[float, bool]] = {}
         is_quiet = disable_tqdm or self.rank != 0 or len(groups) == 1
         for (prompt, scored), rests in tqdm(groups.items(), "Prefilling and scoring", disable=is_quiet):
             prefilled = make_cache(self.model, self.method, self.seed)
             first = self._call(prefilled, torch.tensor([prompt], device=self.device), max(scored, 1))[:scored]
-            for number, (rest, indices) in enumerate(rests.items(), 1):
-                cache = prefilled if number == len(rests) else deepcopy(prefilled)
-                continuations = [requests[index][2] for index in indices]
-                answers |= dict(zip(indices, self._score(cache, first, rest, continuations), strict=True))
-                self._count(cache, len(prompt), len(indices))
-                for index in indices:
-                    if texts := requests[index][0]:
-                        self.cache_hook.add_partial("loglikelihood", texts, answers[index])
+            for index, rest in rests.items():
+                texts, _, continuation = requests[index]
+                cache = prefilled if index == max(rests) else deepcopy(prefilled)
+                answers[index] = self._score(cache, first, rest, continuation)
+                self._count(cache, len(prompt))
+                if texts:
+                    self.cache_hook.add_partial("loglikelihood", texts, answers[index])
         return [answers[index] for index in range(len(requests))]
 
     def _split(
@@ -124,35 +116,31 @@ class TurboQuantLM(HFLM):
         return ids[:prompt], ids[prompt:]
 
     def _score(
-        self, cache: Cache, first: Tensor, rest: tuple[int, ...], continuations: list[list[int]]
-    ) -> list[tuple[float, bool]]:
-        """Send `rest`, and score continuations that end after it. `first` are the prompt's scored logits."""
+        self, cache: Cache, first: Tensor, rest: Sequence[int], ending: list[int]
+    ) -> tuple[float, bool]:
+        """Send `rest`, and score the text's last tokens, `ending`. `first` are the prompt's scored logits."""
         # transformers' QuantizedCache leaves a call's own tokens exact, so it says how many it may be given.
-        piece, ids = getattr(cache, "piece", PIECE), torch.tensor([rest], device=self.device)
-        # Position p's logits predict targets[:, p]. A target of -1 is a token of the context.
-        width = len(first) + len(rest)
-        targets = torch.tensor([[-1] * (width - len(x)) + x for x in continuations], device=self.device)
-        parts = [_log_probabilities(first, targets[:, : len(first)])]
-        for start in range(0, len(rest), piece):
-            part = ids[:, start : start + piece]
-            wanted = targets[:, len(first) + start :][:, :piece]
-            parts.append(_log_probabilities(self._call(cache, part, part.shape[1]), wanted))
-        totals, misses = (torch.stack(x).sum(0).tolist() for x in zip(*parts, strict=True))
-        return [(total, not missed) for total, missed in zip(totals, misses, strict=True)]
+        ids = torch.tensor([rest], device=self.device)
+        pieces = ids.split(getattr(cache, "piece", PIECE), dim=1) if rest else ()
+        # Each position's logits predict one target. A target of -1 is a token of the context.
+        targets = torch.tensor([-1] * (len(first) + len(rest) - len(ending)) + ending, device=self.device)
+        total, is_greedy = 0.0, True
+        for logits in chain([first], (self._call(cache, x, x.shape[1]) for x in pieces)):
+            wanted, targets = targets[: len(logits)], targets[len(logits) :]
+            total -= cross_entropy(logits.float(), wanted, ignore_index=-1, reduction="sum").item()
+            is_greedy &= bool(((logits.argmax(-1) == wanted) | (wanted < 0)).all())
+        return total, is_greedy
 
     @torch.no_grad()
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
         """Prefill all but the context's last token, so that the reply's first token reads codes too."""
         cache, prompt = make_cache(self.model, self.method, self.seed), max(context.shape[1] - 1, 1)
         if context.shape[1] > 1:
-            defaults = self.model.generation_config
-            rows = max(
-                options.get(x, getattr(defaults, x)) or 1 for x in ("num_beams", "num_return_sequences")
-            )
+            given = self.model.generation_config.to_dict() | options
+            rows = max(given.get("num_beams") or 1, given.get("num_return_sequences") or 1)
             self._call(cache, context[:, :-1].expand(rows, -1), 1)
-        ids = super()._model_generate(
-            context, max_length, stop, **options, **cache_argument(self.model, cache)
-        )
+        options |= cache_argument(self.model, cache)
+        ids = super()._model_generate(context, max_length, stop, **options)
         self._count(cache, prompt)
         return ids
 
@@ -162,12 +150,8 @@ class TurboQuantLM(HFLM):
     def set_cache_hook(self, cache_hook: Any) -> None:
         """Claim the file of `--use_cache`. Its keys are the requests alone, so methods cannot share one."""
         if (saved := cache_hook.dbdict) is not None:
-            model = {
-                "model": self.model.name_or_path,
-                "dtype": str(self.model.dtype),
-                "limit": self.max_length,
-            }
-            claim = json.dumps(self._described() | model | source_checksums([self.method]))
+            own = {"model": self.model.name_or_path, "dtype": str(self.model.dtype), "limit": self.max_length}
+            claim = json.dumps(self._described() | own | source_checksums([self.method]))
             if claim not in saved and len(saved):
                 raise ValueError(
                     f"{saved.filename} holds the answers of another method, seed or model, which would be "
@@ -180,16 +164,7 @@ class TurboQuantLM(HFLM):
         """What the harness puts under `config` in its results, once all requests are answered."""
         if self.counts["requests"] and not self.counts["read_codes"] and self.method not in (FULL, EXACT):
             logger.warning(
-                "No request read anything compressed, so these scores say nothing of %s. The texts must be "
-                "longer than the tokens that it keeps exact, and for perplexity than rolling_prompt=%d.",
-                self.method,
-                self.rolling_prompt,
+                f"No request read anything compressed, so these scores say nothing of {self.method}. A text "
+                "must be longer than the tokens that it keeps exact, and for perplexity than rolling_prompt."
             )
         return super().get_model_info() | self._described() | dict(self.counts)
-
-
-def _log_probabilities(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits (tokens, vocabulary) and targets (texts, tokens) -> each text's sum, and its greedy misses."""
-    is_scored = targets >= 0
-    chosen = logits.float().log_softmax(-1).gather(1, targets.clamp_min(0).T).T
-    return chosen.where(is_scored, 0).sum(1), (is_scored & (targets != logits.argmax(-1))).sum(1)

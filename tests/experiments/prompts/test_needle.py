@@ -5,24 +5,19 @@ import numpy as np
 import pytest
 import torch
 
-from tests.experiments.byte_model import byte_tokenizer, save_byte_model
+from tests.experiments.byte_model import byte_tokenizer
+from tests.experiments.prompts.tiny_runs import run_tiny
 from tq.course import recorded
-from tq.experiments.data.haystack import Haystack, word_share
 from tq.experiments.data.sample import sample_text
 from tq.experiments.harness.statistics import sign_test
-from tq.experiments.needle import experiment as needle
+from tq.experiments.prompts import experiment, needle
+from tq.experiments.prompts.haystack import Haystack, word_share
 from tq.experiments.runner import run
 
 
 @pytest.fixture(scope="module")
 def haystack():
     return Haystack(byte_tokenizer(), sample_text(), 4000)
-
-
-@pytest.fixture
-def flags(tmp_path, monkeypatch):
-    monkeypatch.setitem(needle.SIZES, "smoke", needle.Size([400, 500, 600], 2, 700, 2))
-    return {"model": save_byte_model(tmp_path / "model"), "device": "cpu"}
 
 
 def test_word_share():
@@ -49,17 +44,17 @@ def test_each_span_is_the_code_hidden_for_its_key(haystack):
     assert [decode(reply[span]) for span in spans] == [hidden[name] for name in asked]
 
 
-def test_a_run_writes_its_files_and_says_that_a_random_model_fails(flags, tmp_path):
-    summary = run("needle", out=tmp_path / "out", methods="snapkv,kivi-2", **flags)["summary"]
-    assert list(summary["needle"]["methods"]) == ["full", "snapkv", "kivi-2", "exact", "mse-1"]
-    assert summary["needle"]["methods"]["snapkv"]["bits"] == pytest.approx([8] * 6, abs=0.1)
-    assert summary["needle"]["methods"]["kivi-2"]["codes_read"] == 6
-    assert not summary["needle"]["plain_passes"] and not summary["keys"]["plain_passes"]
-    assert "Not evidence: the plain cache fails" in (tmp_path / "out" / "needle_scores.md").read_text()
-    assert (tmp_path / "out" / "figure4.pdf").stat().st_size > 1000
+def test_a_random_model_is_not_evidence_and_a_method_that_read_no_codes_is_refused():
+    summary = run_tiny("needle", methods="snapkv,kivi-2")["summary"]
+    methods = summary["needle"]["methods"]
+    assert list(methods) == ["full", "snapkv", "kivi-2", "exact", "mse-1"]
+    assert methods["snapkv"]["bits"] == pytest.approx(8, abs=0.1) and methods["kivi-2"]["codes_read"] == 4
+    assert all(task["not_evidence"] == "the plain cache fails this task" for task in summary.values())
+    with pytest.raises(ValueError, match="window=900 kept every prompt exactly"):
+        run_tiny("needle", methods="fp8+window=900", tasks="keys")
 
 
-def test_scores_land_on_the_right_method_cell_and_key(flags, monkeypatch):
+def test_scores_land_on_the_right_method_cell_and_key(monkeypatch):
     class Reader:
         """The plain cache copies perfectly. The other finds only an early needle, and misses one digit."""
 
@@ -77,20 +72,17 @@ def test_scores_land_on_the_right_method_cell_and_key(flags, monkeypatch):
             choices = torch.tensor([[*reply, 0], [*reply[:-2], 0, 0, 0], [*reply, 0], [*reply, 0]])
             return torch.nn.functional.one_hot(choices, 256)
 
-    monkeypatch.setattr(needle, "SideBySide", Reader)
-    summary = run("needle", methods="fp8", **flags)["summary"]
-    assert summary["needle"]["plain_passes"] and summary["keys"]["plain_passes"]
-    assert summary["needle"]["methods"]["fp8"]["scores"][:3] == [1, 1, 1]
-    assert summary["needle"]["methods"]["fp8"]["scores"][4:] == [0, 0]
+    monkeypatch.setattr(experiment, "SideBySide", Reader)
+    summary = run_tiny("needle")["summary"]
     assert summary["keys"]["methods"]["fp8"]["change"]["mean"] == -1 / 8
     assert summary["needle"]["not_evidence"] is None and "mse-1" in summary["keys"]["not_evidence"]
 
-    result = run("needle", methods="fp8", tasks="needle", lengths="900,800", rows=3, **flags)
+    result = run_tiny("needle", tasks="needle", lengths="900,800", rows=3)
     assert list(result["summary"]) == ["needle"] and "--lengths 800,900 --rows 3" in result["command"]
     signs = result["summary"]["needle"]["methods"]["fp8"]["signs"]
     assert (signs["worse"], signs["better"], signs["p"]) == (6, 0, 2 / 2**6)
     figure = needle.Needle.figures(result)["figure4"]
-    panel = next(ax for ax in figure.axes if ax.get_title().startswith("fp8"))
+    panel = next(ax for ax in figure.axes if ax.get_title("left").startswith("fp8"))
     assert panel.images[0].get_array().tolist() == [[1, 1], [0, 0]]
     plt.close(figure)
 
@@ -102,18 +94,18 @@ def test_there_are_enough_prompts_to_bound_a_loss_by_two_per_cent(scale):
     assert sign_test(same, same)["worse_at_most"] < 0.02 < sign_test(same[:148], same[:148])["worse_at_most"]
 
 
-def test_bad_settings_are_named(flags, tmp_path):
+def test_bad_settings_are_named(tmp_path):
     with pytest.raises(ValueError, match="unknown method 'snap'"):
         run("needle", methods="snap", model=str(tmp_path / "never loaded"))
     (tmp_path / "short.txt").write_text("Too short.")
-    with pytest.raises(ValueError, match="has 10 tokens, and this scale needs 600"):
-        run("needle", data=tmp_path / "short.txt", **flags)
-    with pytest.raises(OSError, match="could not download.*no route"):
-        run("needle", "small", **flags)
+    with pytest.raises(ValueError, match="has 10 tokens, and this scale needs 500"):
+        run_tiny("needle", data=tmp_path / "short.txt")
+    with pytest.raises(ValueError, match="reads 16384 tokens at most, not 20000"):
+        run_tiny("needle", "small", data=tmp_path / "short.txt", lengths=20_000)
 
 
 def test_in_the_recorded_run_the_plain_cache_passes_and_every_prompt_reads_codes():
     for task in recorded("needle")["summary"].values():
-        assert task["plain_passes"] and not task["not_evidence"]
+        assert not task["not_evidence"]
         for name, method in task["methods"].items():
             assert method["codes_read"] == (0 if name in ("full", "exact") else task["prompts"])

@@ -11,16 +11,6 @@ from tq.experiments.experiment import optional
 Classes = Sequence[str] | None
 
 
-def first_line(reply: str) -> str:
-    """The first line that is not empty."""
-    return reply.lstrip("\n").partition("\n")[0]
-
-
-def paper_answer(reply: str) -> str:
-    """What the paper's script scores: the stripped reply, up to its first line break or double space."""
-    return reply.strip().partition("\n")[0].partition("  ")[0]
-
-
 def _words(text: str) -> Counter[str]:
     bare = text.lower().translate(str.maketrans("", "", string.punctuation))
     return Counter(re.sub(r"\b(an?|the)\b", " ", bare).split())
@@ -91,5 +81,5 @@ EVERY_TASK = TASKS | {OWN: Task("Other", 32, _f1)}
 def score(task: str, reply: str, answers: Sequence[str], classes: Classes = None) -> float:
     """A reply's best score over the reference answers, from 0 to 1."""
     category, _, metric = EVERY_TASK[task]
-    reply = first_line(reply) if category == "Few-shot" else reply
+    reply = reply.lstrip("\n").partition("\n")[0] if category == "Few-shot" else reply
     return max(metric(reply, answer, classes) for answer in answers)

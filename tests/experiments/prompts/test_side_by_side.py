@@ -1,13 +1,10 @@
-import re
-
 import pytest
 import torch
 
 from tests.tiny import tiny_model, tokens
-from tq.experiments.harness.models import cache_argument
-from tq.experiments.harness.reads import codes_read
 from tq.experiments.methods import bits_per_value, make_cache
 from tq.experiments.prompts.side_by_side import SideBySide
+from tq.kv.argument import cache_argument
 
 METHODS = ["snapkv", "pyramidkv", "kivi-2", "polarquant", "q4_0", "fp8", "paper-3.5", "book-3"]
 SHARED_KEYS = {
@@ -112,20 +109,11 @@ def test_a_reply_stops_when_it_is_done():
 @pytest.mark.parametrize(
     ("name", "exact_up_to"), [("snapkv", 33), ("kivi-2", 128), ("mse-8+window=20", 20), ("fp8+sinks=9", 10)]
 )
-def test_a_method_that_read_no_codes_is_refused(name, exact_up_to, dtype):
-    model, records = tiny_model(dtype=dtype, head_dim=32), []
+def test_a_method_reads_codes_only_past_the_tokens_that_it_keeps_exact(name, exact_up_to, dtype):
+    model = tiny_model(dtype=dtype, head_dim=32)
     for length in (exact_up_to, exact_up_to + 1):
         run = SideBySide(model, ["mse-3", name], tokens(length)[0].tolist())
-        run.logits()
-        records.append({"kl": run.kl, "read": run.read})
-    assert codes_read(records, list(run.caches)) == {"full": 0, "mse-3": 2, name: 1}
-    with pytest.raises(ValueError, match=f"{re.escape(name)} kept every prompt exactly"):
-        codes_read(records[:1], list(run.caches))
-
-
-def test_examples_saved_without_their_reads_are_counted_by_their_kl():
-    records = [{"kl": {"full": 0, "fp8": kl}} for kl in (0, 1e-9)]
-    assert codes_read(records, ["full", "fp8"]) == {"full": 0, "fp8": 1}
+        assert run.read == {"full": False, "mse-3": True, name: length > exact_up_to}
 
 
 def test_a_cache_that_limits_a_call_is_given_a_long_text_in_pieces():

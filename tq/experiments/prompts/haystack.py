@@ -2,9 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from tq.experiments.data.files import locate, read_text
+from tq.experiments.data.sample import sample_text
+from tq.experiments.harness.settings import Settings
 
 _PLACE = (
     ("yellow", "purple", "broken", "dusty", "striped", "frozen", "tiny", "painted"),
@@ -20,6 +25,16 @@ _KEYS = (
 )
 _OPENING = "Read this text carefully. A question about it follows.\n\n"
 _SENTENCE_END = re.compile(r"[.!?][\"'”’]?$")
+
+
+def prose_files(settings: Settings) -> list[Path]:
+    """The haystack's files: the user's, or three novels. A smoke run needs none."""
+    return [] if settings.scale == "smoke" and not settings.data else locate(settings.data, "books/*.txt")
+
+
+def prose(files: list[Path]) -> str:
+    """Their text, or else the sample text."""
+    return "\n".join(map(read_text, files)) or sample_text()
 
 
 def word_share(reply: str, answer: str) -> float:
@@ -73,10 +88,8 @@ class Haystack:
         self, length: int, keys: int, rng: np.random.Generator
     ) -> tuple[list[int], list[int], list[slice]]:
         """A prompt that asks for every key's six digits, the right reply, and where the digits are in it."""
-        names, codes = (
-            rng.choice(_KEYS, keys, replace=False),
-            rng.choice(900_000, keys, replace=False) + 100_000,
-        )
+        names = rng.choice(_KEYS, keys, replace=False)
+        codes = rng.choice(900_000, keys, replace=False) + 100_000
         facts = [f"Secret code {name}: {code}." for name, code in zip(names, codes, strict=True)]
         closing = f"\n\nQuestion: What are the codes for {', '.join(names)}?\nAnswer:"
         prompt = self.hide(list(zip(rng.random(keys), facts, strict=True)), closing, length, rng)

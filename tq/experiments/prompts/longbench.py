@@ -1,0 +1,123 @@
+"""The paper's Table 1: LongBench-E, with greedy replies scored from 0 to 100 as the paper's script does.
+
+The paper's scale uses no chat template, as that script does. Without one a small model often replies with
+nothing, so the other scales follow the benchmark's own script, which uses one except for few-shot and code.
+"""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tq.experiments import paper
+from tq.experiments.experiment import Result
+from tq.experiments.harness.cards import Card
+from tq.experiments.prompts import longbench_rows as data
+from tq.experiments.prompts.experiment import Prompts, Question
+from tq.experiments.prompts.longbench_tasks import EVERY_TASK, OWN, score
+from tq.experiments.prompts.summary import AVERAGE, objection
+
+PASS = 25  # If the plain cache averages less than this, the tasks test the model and not the caches.
+Limits = tuple[int | None, int | None]  # A task's rows and a reply's tokens. None leaves the benchmark's own.
+LIMITS: dict[str, Limits] = {"smoke": (2, 8), "small": (None, None), "paper": (None, None)}
+SUMMARY_LIMITS = LIMITS | {"smoke": (1, 8), "small": (8, 64)}
+
+
+class LongBench(Prompts):
+    """Questions, summaries and code, each on a long text."""
+
+    class Example(NamedTuple):
+        task: str
+        row: int
+
+    tasks, compared = tuple(EVERY_TASK), tuple(paper.TABLE_1)
+    needs = (
+        "a GPU of 48 GB or more, and days on one: 3,668 long prompts, each through every method. It "
+        "downloads 16 GB of gated weights and, unless --data holds them, LongBench's rows and templates."
+    )
+
+    @classmethod
+    def on_card(cls, card: Card) -> dict[str, Any]:
+        return {"model": card.model, "lengths": [card.longest], "rows": card.rows}
+
+    def check(self) -> None:
+        super().check()
+        if len(self.settings.lengths or ()) > 1:
+            raise ValueError("longbench takes one number for --lengths: the tokens of the longest prompt")
+
+    def _limits(self, task: str) -> Limits:
+        limits = SUMMARY_LIMITS if EVERY_TASK[task].category == "Summarization" else LIMITS
+        return limits[self.settings.sizes]
+
+    def _room(self, most: int) -> int:
+        """The tokens that a prompt may keep, if the model has room for `most`."""
+        return min(most, *self.settings.lengths or [512 if self.settings.scale == "smoke" else most])
+
+    @cached_property
+    def rows(self) -> data.Rows:
+        rows = data.read_rows(data.row_files(self.settings.sizes, self.settings.data))
+        tasks = self.settings.tasks or rows
+        if absent := [task for task in tasks if task not in rows]:
+            raise ValueError(f"these data have no rows of {absent[0]}: --tasks can take {', '.join(rows)}")
+        return {task: rows[task][: self.settings.rows or self._limits(task)[0]] for task in tasks}
+
+    def inputs(self) -> list[Path]:
+        files = data.row_files(self.settings.sizes, self.settings.data)
+        return files + ([data.template_file(self.settings.data)] if self.rows.keys() - {OWN} else [])
+
+    @cached_property
+    def templates(self) -> dict[str, str]:
+        return {task: data.template(self.settings.data, task) for task in self.rows}
+
+    def prepare(self) -> None:
+        for task in self.templates:
+            score(task, "a reply", ["an answer"])  # A missing package is reported now, and not hours later.
+        super().prepare()
+
+    def tokens(self, example: Example) -> int:
+        row = self.rows[example.task][example.row]
+        # Prose takes about four characters a token and code about three. The template and reply add some.
+        tokens = (len(row["context"]) + len(row["input"])) // 3 + 256
+        return self._room(min(tokens, self.footprint and self.footprint.context or tokens))
+
+    def examples(self) -> list[Example]:
+        examples = [self.Example(task, row) for task, rows in self.rows.items() for row in range(len(rows))]
+        return sorted(examples, key=self.tokens)  # A run that is cut short then keeps the most.
+
+    def question(self, example: Example) -> Question:
+        (model, tokenizer), task, row = self.loaded, example.task, self.rows[example.task][example.row]
+        text = re.sub(r"\{(context|input)\}", lambda match: row[match[1]], self.templates[task])
+        is_chat = self.settings.scale != "paper" and EVERY_TASK[task].category not in ("Few-shot", "Code")
+        if is_chat := is_chat and bool(tokenizer.chat_template):
+            turns = [{"role": "user", "content": text}]
+            text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        ids = tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+        limit = self._limits(task)[1] or EVERY_TASK[task].new_tokens
+        room = self._room(model.config.get_text_config().max_position_embeddings - limit)
+        return Question(
+            ids[: room // 2] + ids[room // 2 - room :] if len(ids) > room else ids,  # It loses its middle.
+            lambda reply: 100 * score(task, self.text(reply), row["answers"], row["all_classes"]),
+            limit,
+            lambda reply: bool(re.search("\n|  ", Prompts.text(self, reply).lstrip())),
+            is_cut=len(ids) > room,
+        )
+
+    def text(self, reply: list[int]) -> str:
+        """What the paper's script scores: the stripped reply, up to its first line break or double space."""
+        return re.split("\n|  ", super().text(reply).strip())[0]
+
+    def parts(self, example: Example) -> dict[str, float]:
+        return {EVERY_TASK[example.task].category: 0, AVERAGE: PASS}
+
+    @classmethod
+    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
+        old, parts = result["summary"], dict[str, Any]()
+        for name, method in old.pop("methods").items():
+            for column, found in method.pop("columns").items():
+                tasks = {x: n for x, n in old["rows"].items() if column in (AVERAGE, EVERY_TASK[x].category)}
+                parts.setdefault(column, {"prompts": sum(tasks.values()), "tasks": tasks, "methods": {}})
+                found["score"] = {"mean": found["score"]}
+                found["scores"] = [score for task in tasks for score in method["scores"][task]]
+                parts[column]["methods"][name] = (method if column == AVERAGE else {}) | found
+        parts[AVERAGE] |= old | {"not_evidence": objection(parts[AVERAGE]["methods"], PASS)}
+        return parts
