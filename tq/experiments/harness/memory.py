@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from tq.experiments.harness.cards import GIB, total_memory
 from tq.experiments.harness.settings import Settings
 from tq.experiments.methods import recipe_for
+from tq.kv.names import fitted_budget
 from tq.plan import Planner
 
 RESERVE = 3 * GIB // 2  # This is left for the driver, the allocator's waste and small temporaries.
@@ -37,7 +38,8 @@ class Footprint:
         """One method's cache. One that cannot be counted, as it is no recipe, counts as a plain one."""
         # A reader's method may raise anything. If the run cannot use it either, the run says why.
         with suppress(Exception):
-            return self.planner.nbytes(tokens, recipe_for(None, name), spare=True)
+            storage = name if fitted_budget(name) else recipe_for(None, name)
+            return self.planner.nbytes(tokens, storage, spare=True) + self.planner.shared_bytes(storage)
         return self.planner.nbytes(tokens, self.dtype)
 
 
