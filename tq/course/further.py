@@ -27,6 +27,5 @@ def _show(name: str, result: dict[str, Any]) -> None:
     for stem, figure in experiment.figures(result).items():
         alt = f"The figure {stem} of the {result['experiment']} experiment, drawn from a further record."
         show(figure, alt=alt, caption=f"`{stem}`, from the record above.")
-    for stem, table in experiment.tables(result).items():
-        if stem != "speed_targets":  # That one is for someone who is tuning the kernels.
-            display(table)
+    for table in experiment.tables(result).values():
+        display(table)
