@@ -85,7 +85,7 @@ gpu-tests:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m cuda -n auto --maxschedchunk=1 --tb=short --record="$(OUT)/gpu-tests.jsonl"
 
 gpu-speed:
-	$(PYTHON) -m tq.experiments speed --scale gpu --device cuda --out "$(OUT)"
+	$(PYTHON) -m tq.experiments speed --scale gpu --device cuda --out "$(OUT)/speed"
 
 setup: .venv/tools.stamp .venv/model.stamp
 

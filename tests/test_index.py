@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -270,9 +271,12 @@ def test_on_a_pretend_gpu(tmp_path):
 
 @pytest.mark.cuda
 def test_on_a_gpu(tmp_path):
+    from tq.kernels.cuda.launch import launch
+
     across_devices(tmp_path / "index")
-    index = filled(X, device="cuda", backend="triton")  # By name, so that falling back is an error.
-    assert recall(index.search(QUERIES, 5)[1], X, QUERIES) == 1
+    with patch("tq.kernels.cuda.encoding.launch", wraps=launch) as encoder:
+        index = filled(X, device="cuda")
+    assert encoder.called and recall(index.search(QUERIES, 5)[1], X, QUERIES) == 1
 
 
 @pytest.mark.slow

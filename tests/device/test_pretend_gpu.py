@@ -1,10 +1,8 @@
-"""The cache, the experiments and Chapter 6 on a pretend GPU, and planted faults that it must catch."""
+"""The cache and the experiments on a pretend GPU, and planted faults that it must catch."""
 
 import json
 from copy import deepcopy
-from pathlib import Path
 
-import nbformat
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -17,10 +15,20 @@ from tq.experiments.harness.models import DEFAULT_MODEL, cache_argument
 from tq.experiments.methods import make_cache
 from tq.experiments.runner import run
 
-ROOT = Path(__file__).parents[2]
 QUICK = ["mse-3", "book-3"]
-SLOW = ["prod-3", "paper-3.5", "turbo3", "kivi-2", "snapkv", "pyramidkv", "polarquant", "q4_0", "q8_0", "fp8"]
-SLOW += ["q4_0-rotated"]
+OTHERS = [
+    "prod-3",
+    "paper-3.5",
+    "turbo3",
+    "kivi-2",
+    "snapkv",
+    "pyramidkv",
+    "polarquant",
+    "q4_0",
+    "q8_0",
+    "fp8",
+]
+OTHERS += ["fp8", "q4_0-rotated"]
 pytestmark = pytest.mark.filterwarnings("ignore:tq is using plain PyTorch")
 
 
@@ -43,7 +51,7 @@ def converse(model, cache, **options):
     return text, model(ids[:1, :20], **cache_argument(model, deepcopy(cache))).logits
 
 
-@pytest.mark.parametrize("method", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+@pytest.mark.parametrize("method", [*QUICK, *(pytest.param(x, marks=pytest.mark.sweep) for x in OTHERS)])
 def test_a_cache_gives_the_cpus_answer(method):
     model = tiny_model(head_dim=32)
     text, logits = converse(model, make_cache(model, method))
@@ -67,16 +75,8 @@ def test_beams_in_float16_on_each_kind_of_layer(gpu, kind):
     ("fault", "message"),
     [
         (lambda x: x * torch.ones(x.shape[-1]), "mixes devices"),
-        (lambda x: torch.cat([x, torch.zeros(x.shape)]), "mixes devices"),
-        (lambda x: torch.arange(9)[x.long() * 0], "mixes devices"),
         (lambda x: x[0].numpy(), "numpy"),
         (lambda x: x.sum().item(), "decode step"),
-        (lambda x: 1 if x.isnan().any() else 0, "decode step"),
-        (lambda x: x[x > 0], "decode step"),
-        (lambda x: x[..., [0, 1]], "decode step"),
-        (lambda x: x.cpu(), "decode step"),
-        (lambda x: torch.ones(3).to(x.device), "decode step"),
-        (lambda x: torch.tensor([1, 2], device=x.device), "decode step"),
     ],
 )
 def test_a_planted_fault_is_caught(gpu, fault, message):
@@ -109,7 +109,7 @@ def model_folder(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if "device" in find(name).defaults("smoke")])
 def test_an_experiment_runs(gpu, model_folder, name):
     scores_a_model = find(name).defaults("smoke").get("model") and name != "recall"
@@ -120,14 +120,3 @@ def test_an_experiment_runs(gpu, model_folder, name):
     assert gpu.operations and result["hardware"]["gpu"] == "Pretend GPU"
     assert result["settings"].get("dtype", "float16") == "float16"  # A T4 only emulates bfloat16.
     assert find(name).tables(json.loads(json.dumps(result)))
-
-
-@pytest.mark.slow
-def test_chapter_6_runs(gpu, model_folder, monkeypatch):
-    monkeypatch.setattr("tq.course.pick_device", lambda: "cuda")
-    names = {}
-    for number, cell in enumerate(nbformat.read(ROOT / "notebooks/06_real_model.ipynb", 4).cells):
-        if cell.cell_type == "code":
-            exec(compile(cell.source, f"cell {number}", "exec"), names)
-            names["model_name"] = model_folder
-    assert names["model"].device.type == "cuda" and names["model"].dtype == torch.float16

@@ -1,11 +1,11 @@
 """The Triton kernels: run by Triton's interpreter, run on a GPU if there is one, and compiled for three."""
 
 import re
+import subprocess
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -38,7 +38,7 @@ triton = pytest.importorskip("triton")
 
 from tests.kernels.without_gpu import compiling_for, triton_on_the_cpu  # noqa: E402
 from tq.kernels import cuda  # noqa: E402
-from tq.kernels.cuda import attention, counts, encoding, launch, prepare  # noqa: E402
+from tq.kernels.cuda import attention, encoding, launch, prepare  # noqa: E402
 from tq.kernels.cuda.launch import GpuProperties  # noqa: E402
 
 HALF, BRAIN = torch.float16, torch.bfloat16
@@ -381,31 +381,6 @@ def compiled():
     return compile_for
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("capability", "recipe", "most"),
-    [(75, "mse-4", 12), (75, "book-3", 26), (90, "mse-4", 5), (90, "book-3", 13)],
-)
-def test_the_scan_takes_few_instructions_and_spills_nothing(capability, recipe, most):
-    found = counts.count(capability, recipe)
-    # Without tensor cores, each of the four queries alone takes a multiplication for each coordinate.
-    assert (4 if capability == 75 else 2) < found.instructions <= most and found.spilled_bytes == 0
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("card", "capability"), [("T4", 75), ("H100", 90)])
-def test_chapter_7_quotes_the_compilers_counts(card, capability):
-    found = (counts.count(capability, recipe).instructions for recipe in ("mse-4", "book-3", "paper-3.5"))
-    chapter = (Path(__file__).parents[2] / "notebooks/07_speed.ipynb").read_text(encoding="utf-8")
-    assert "| {} | {:.1f} | {:.1f} | {:.1f} |".format(card, *found) in chapter
-
-
-def test_a_loop_is_counted_from_its_first_instruction_to_its_branch():
-    sass = "/*0020*/ @P0 BRA 0x90 ;\n/*0050*/ @P1 BRA 0x40 ;\n/*0080*/ @!P0 BRA 0x30 ;\n/*00a0*/ BRA 0xa0;"
-    assert counts.longest_loop(sass) == 6
-    assert counts.longest_loop(sass + "/*00b0*/ ATOMG.E.ADD R0 ;\n/*0200*/ @P0 BRA 0xc0 ;") == 6
-
-
 @pytest.mark.parametrize(
     ("capability", "recipe", "dim", "dtype"),
     [
@@ -414,7 +389,7 @@ def test_a_loop_is_counted_from_its_first_instruction_to_its_branch():
         *sweep([(80, "paper-3.5", 80, HALF), (90, "book-3", 128, BRAIN)]),
     ],
 )
-def test_the_kernels_compile_and_fit(compiled, capability, recipe, dim, dtype):
+def test_the_kernels_compile_and_fit(compiled, tmp_path, capability, recipe, dim, dtype):
     centred = {"centre": True, "rope": make_rope(dim // 2)} if "book" in recipe else {}
     kernels = compiled(capability, recipe=recipe, dims=(dim, dim), dtype=dtype, **centred)
     for kernel in kernels.values():
@@ -422,7 +397,13 @@ def test_the_kernels_compile_and_fit(compiled, capability, recipe, dim, dtype):
         assert kernel.metadata.shared <= T4_SHARED_BYTES
     if capability >= 80:
         assert "mma" in kernels["attention_kernel"].asm["ptx"]
-        assert "STACK:0 " in counts.listing(kernels["attention_kernel"], "-res-usage")
+        assert "STACK:0 " in resources(kernels["attention_kernel"], tmp_path), "it spills registers"
+
+
+def resources(kernel, folder):
+    """What `cuobjdump`, which comes with Triton, says that a compiled kernel uses."""
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
 
 
 def byte_scales(dim, seed):

@@ -7,6 +7,7 @@ from unittest.mock import Mock, patch
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tq
@@ -151,13 +152,16 @@ def test_a_faulty_kernel_warns_once_and_gives_way_to_torch(run, reason):
     run(falls_back, reason=reason)
 
 
-def test_an_index_gives_way_to_torch_too():
+def test_an_index_gives_way_to_torch_too(tmp_path):
     x, broken = torch.eye(16), Mock(side_effect=RuntimeError("ptxas died"))
     with triton_on_the_cpu(), first_use(), patch.object(encoding.encode_kernel, "run", broken):
         index = tq.Index(16, 4)
         with pytest.warns(RuntimeWarning, match="ptxas died"):
             index.add(x)
-    assert index.search(x, 1)[1].flatten().tolist() == list(range(16))
+    plain = tq.Index(16, 4, backend="torch")
+    plain.add(x)
+    index.save(tmp_path / "index"), plain.save(tmp_path / "plain")
+    torch.testing.assert_close(load_file(tmp_path / "index"), load_file(tmp_path / "plain"))
 
 
 @pytest.mark.parametrize("error", [MemoryError(), torch.OutOfMemoryError(), RuntimeError("out of memory")])

@@ -2,8 +2,7 @@
 
 Start with `attention`. A decode step is two launches: `prepare` rotates the queries and stores the new token,
 and then one kernel runs `scan` and `combine`. `encoding` makes a prompt's codes, and `check` compares each
-variant with the core before its first `launch`. `scan_registers` is the scan for a T4, and `counts` counts
-either scan's instructions.
+variant with the core before its first `launch`. `scan_registers` is the scan for a T4.
 """
 
 from tq.kernels.cuda.attention import attend

@@ -108,7 +108,7 @@ class Tiling(NamedTuple):
 def choose_tiling(
     shapes: tuple[Shape, Shape], centred: bool, visibility: Visibility, half: bool, tensor_cores: bool
 ) -> Tiling:
-    """The sizes that compile to the fewest instructions without running out of registers: see `counts`."""
+    """The sizes that compile to the fewest instructions without running out of registers."""
     group_rows, width = visibility.group * visibility.queries, max(shape.width for shape in shapes)
     widest = padded(width)
     if half and tensor_cores:

@@ -131,7 +131,7 @@ def _sample(
 
 
 def _rotated(query: Tensor, keys: Codes, scaling: float) -> Tensor:
-    """The rows that `tq.kernels.cuda.query.rotate` writes."""
+    """The rows that `prepare` writes for the queries."""
     tables, dim = plan(keys.layout), query.shape[3]
     q, width = query.float().view(BATCH, HEADS, -1, dim) * scaling, tables.shape.padded_dim
     ordered = q if keys.order is None else q.take_along_dim(keys.order[:, :, None].long(), 3)

@@ -7,7 +7,7 @@ from torch import Tensor
 from tq.kernels.arguments import Context
 from tq.kernels.cuda.floats import LOWEST, TINY, narrow, widen
 from tq.kernels.cuda.launch import optional
-from tq.kernels.cuda.visibility import apply_mask
+from tq.kernels.cuda.visibility import MASKED
 
 MAX_SPLITS = tl.constexpr(128)
 
@@ -91,17 +91,18 @@ def combine(
                 wanted, token = (position >= 0) & (position < window_start), head * sink_count + i
             else:
                 position = window_start + i
-                wanted, token = (
-                    position < seen.length,
-                    head * recent_capacity + (position - seen.recent_start),
-                )
+                wanted = position < seen.length
+                token = head * recent_capacity + (position - seen.recent_start)
             keys = exact[2 * SINKS] + token[:, None] * KEYS.dim + key_channel[None, :]
             values = exact[2 * SINKS + 1] + token[:, None] * VALUES.dim + channel[None, :]
             k = widen(tl.load(keys, wanted[:, None] & (key_channel[None, :] < KEYS.dim), 0.0))
             v = widen(tl.load(values, wanted[:, None] & in_bounds[None, :], 0.0))
-            scores = apply_mask(
-                tl.sum(k * q[None, :], 1), position, wanted, now, mask, seen.masked, seen.first
-            )
+            wanted &= position >= seen.first
+            if seen.masked:
+                wanted = tl.load(mask + (position - seen.first), wanted, 0) != 0
+            else:
+                wanted &= position <= now
+            scores = tl.where(wanted, tl.sum(k * q[None, :], 1), MASKED)
             new_max = tl.maximum(running_max, tl.max(scores, 0))
             weights, rescale = tl.exp(scores - new_max), tl.exp(running_max - new_max)
             running_max, denominator = new_max, denominator * rescale + tl.sum(weights, 0)

@@ -14,10 +14,49 @@ from torch import Tensor
 from tq.kernels.arguments import Context, Token
 from tq.kernels.cuda.check import check_prepare
 from tq.kernels.cuda.encoding import encode_rows, rows_of
+from tq.kernels.cuda.floats import widen
 from tq.kernels.cuda.launch import kernel, launch, optional
 from tq.kernels.cuda.plan import plan
-from tq.kernels.cuda.query import rotate
 from tq.kernels.cuda.tensors import options_of, tensors_of
+
+
+@triton.jit
+def _rotate(
+    query: tl.tensor,
+    channel_stride: tl.tensor,
+    scaling: tl.tensor,
+    rotated: tl.tensor,
+    keys: tl.tuple,
+    head: tl.tensor,
+    ordered: tl.tensor,
+    centred: tl.tensor,
+    KEYS: tl.constexpr,
+) -> None:
+    """One query -> a float32 row: rotated, so that no key need be, and then its amplitudes."""
+    D: tl.constexpr = KEYS.padded_dim
+    CHUNK: tl.constexpr = 64 if D <= 128 else 32
+    place = tl.arange(0, D)
+    channel = place
+    if ordered:
+        channel = tl.load(keys.order + head * KEYS.dim + place, place < KEYS.dim, 0).to(tl.int32)
+    q = widen(tl.load(query + channel * channel_stride, place < KEYS.dim, 0.0)) * scaling
+    for start in range(0, KEYS.width, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        rows = tl.load(keys.matrix + column[:, None] * D + place[None, :], column[:, None] < KEYS.width, 0.0)
+        tl.store(rotated + column, tl.sum(rows * q[None, :], 1), column < KEYS.width)
+
+    # At position t, the product of q with the mean under RoPE is a sum over the pairs of channels. Each term
+    # is A cos(w t) + B sin(w t). Store every amplitude A, and then every B.
+    if centred:
+        pair = tl.arange(0, D // 2)
+        b = tl.load(keys.rope_channels + 2 * D + pair)
+        a = tl.load(keys.rope_channels + D + b)
+        qa = widen(tl.load(query + a * channel_stride, a < KEYS.dim, 0.0)) * scaling
+        qb = widen(tl.load(query + b * channel_stride, b < KEYS.dim, 0.0)) * scaling
+        ma = tl.load(keys.mean + head * KEYS.dim + a, a < KEYS.dim, 0.0)
+        mb = tl.load(keys.mean + head * KEYS.dim + b, b < KEYS.dim, 0.0)
+        tl.store(rotated + KEYS.width + pair, qa * ma + qb * mb)
+        tl.store(rotated + KEYS.width + D // 2 + pair, qb * ma - qa * mb)
 
 
 @triton.jit
@@ -71,11 +110,11 @@ def prepare_kernel(
     """The grid is (queries of all heads, jobs). Job 0 is the queries, 1 the key and 2 the value."""
     program, job = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if job == 0:
-        head = program // (group * queries)
+        head = program // (group * queries)  # It counts through the whole batch.
         query += head // heads * batch_stride + program // queries % (heads * group) * head_stride
         query += program % queries * query_stride
         rotated += program * (KEYS.width + KEYS.padded_dim)
-        rotate(query, channel_stride, scaling, rotated, codes[0], head, keys_ordered, keys_centred, KEYS)
+        _rotate(query, channel_stride, scaling, rotated, codes[0], head, keys_ordered, keys_centred, KEYS)
         tl.store(finished + program, 0)
 
     count = tl.num_programs(0) // (group * queries)  # The key heads of the whole batch.

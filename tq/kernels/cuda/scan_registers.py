@@ -4,7 +4,9 @@ There `tl.dot` takes both its operands from shared memory, at a load for every f
 scan has no matrix product. A few threads share a token, and each keeps its own part of the queries and of
 the numerators in registers. They run their own online softmax, and those are merged at the end.
 
-It serves one query for each head, and plain codes of up to 4 bits. Its arguments are those of `scan`.
+It gains most where no heads share their keys, since `scan` pads a lone query to four and takes about twice
+the instructions. It serves one query for each head, and plain codes of up to 4 bits.
+Its arguments are those of `scan`.
 """
 
 import triton

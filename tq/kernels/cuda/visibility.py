@@ -59,25 +59,6 @@ def visibility_of(query: Tensor, context: Context, mask: Tensor | None) -> Visib
 
 
 @triton.jit
-def apply_mask(
-    scores: tl.tensor,
-    position: tl.tensor,
-    wanted: tl.tensor,
-    now: tl.tensor,
-    mask: tl.tensor,
-    masked: tl.tensor,
-    first: tl.tensor,
-) -> tl.tensor:
-    """Keep the scores of the `wanted` positions that the query at `now` sees. `mask` points at its row."""
-    wanted &= position >= first
-    if masked:
-        scores = tl.where(tl.load(mask + (position - first), wanted, 0) != 0, scores, MASKED)
-    else:
-        scores = tl.where(wanted & (position <= now), scores, MASKED)
-    return scores
-
-
-@triton.jit
 def last_sink(positions: tl.tensor, count: tl.tensor) -> tl.tensor:
     """The position of a sequence's last sink, or -1."""
     last = -1
