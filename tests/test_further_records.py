@@ -152,10 +152,8 @@ def test_a_small_model_neither_confirms_nor_contradicts_a_claim_about_a_large_on
 
 def test_a_recall_record_on_the_papers_data_decides_figure_5(root):
     result = on_gpu("recall")
-    glove = result["summary"]["sets"]["glove"]
-    for width in glove["bits"].values():
-        width["methods"]["mse"]["recall"][0] = 1
-    result["summary"]["sets"] = {"glove-200": glove}
+    glove = [row | {"set": "glove-200"} for row in result["summary"]["rows"] if row["set"] == "glove"]
+    result["summary"]["rows"] = [row | {"recall": [1]} if row["method"] == "mse" else row for row in glove]
     drop(root, result)
     found = finding("figure_5", root)
     assert (found.verdict, found.scope) == (REPRODUCED, "on the paper's data")
