@@ -17,7 +17,7 @@ class IndexTime(VectorSearch):
     """The paper's Table 2: the seconds to index a set at 4 bits, with every method on the same threads."""
 
     methods = ("mse", "prod", *CENTRED, "index", "pq", "rabitq", "eden", "sqtqmse", "turbovec")
-    timed, bits, queries, drawn = True, (4,), 200, ("table2", "times")
+    timed, bits, queries, drawn = True, (4,), 200, ("table2", "times", "index-time")
     small = (Set("random-50"), Set("random-200"), Set("random-1536", 10_000), Set("random-3072", 10_000))
     paper = Recall.paper
 

@@ -1,6 +1,7 @@
 """Figure 5, Table 2 and the other drawings of the search experiments, from the rows of their summaries."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -107,9 +108,9 @@ def _dots(panels: list[tuple[str, str, list[Row]]], line: Name, key: Name) -> Fi
     return figure
 
 
-def by_method(*results: Result) -> Figure:
-    """Every method's recall 1@1 with its 95% interval, with a panel for each set."""
-    panels = [(heading, "recall", rows) for heading, rows in _by(_heading, _rows(*results)).items()]
+def by_method(*results: Result, quantity: str = "recall") -> Figure:
+    """Every method's recall 1@1 with its 95% interval, or its time for a step with the quartiles."""
+    panels = [(heading, quantity, rows) for heading, rows in _by(_heading, _rows(*results)).items()]
     return _dots(panels, itemgetter("label"), lambda row: f"{row['bits']} bits")
 
 
@@ -170,4 +171,5 @@ def table(*results: Result) -> Table:
 
 
 FIGURES: dict[str, Callable[..., Figure]] = {"figure5": figure5, "recall-at-1": by_method, "search": by_set}
+FIGURES["index-time"] = partial(by_method, quantity="index")
 TABLES: dict[str, Callable[..., Table]] = {"table2": table2, "recall": table, "times": table}
