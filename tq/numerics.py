@@ -10,8 +10,8 @@ from torch import Tensor
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """A context with autocast switched off, since it would rotate in 16 bits."""
-    available = torch.amp.is_autocast_available(device.type)
-    return torch.autocast(device.type, enabled=False) if available else nullcontext()
+    # The meta device has no autocast. torch 2.11 cannot compile `is_autocast_available`, which would tell.
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def check_finite(x: Tensor, name: str) -> None:

@@ -76,7 +76,7 @@ class TurboQuantCache(Cache):
         # The Phi models have another RoPE for texts longer than this. See `__bool__`.
         self._short_context = getattr(config, "original_max_position_embeddings", None) or -1
         self._rope_switches = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
-        self._attention = select_attention(model)  # Unpickling this name registers the function.
+        self._registration = select_attention(model)  # An unpickled cache needs the function too.
         self.identity = Identity.of(model)
 
     @outside_graph

@@ -13,13 +13,15 @@ from tq.kv.interface import NAME, attention, outside_graph, uses_keyword
 BACKENDS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn", "_supports_attention_backend")
 
 
-class _RegisteredName(str):
-    """The name in the model's config. Making one registers the function, and so does unpickling one."""
+class Registration:
+    """Making one registers the function `"tq"`, and so does unpickling one in another process."""
 
-    def __new__(cls, name: str) -> "_RegisteredName":
+    def __init__(self) -> None:
         AttentionInterface.register(NAME, attention)
         AttentionMaskInterface.register(NAME, sdpa_mask)  # Without a mask function, padding is ignored.
-        return super().__new__(cls, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
 
 class _ContinuousBatching:
@@ -84,8 +86,8 @@ def _check_positions(ids: Tensor | None, inputs: dict[str, Any]) -> None:
         )
 
 
-def select_attention(model: Any) -> str:
-    """Make the model call `attention` and return its name, or say why it cannot and leave it as it is."""
+def select_attention(model: Any) -> Registration:
+    """Make the model call `attention`, or say why it cannot and leave it as it is."""
     name, earlier = type(model).__name__, model.config._attn_implementation
     if model.config.is_encoder_decoder:
         raise NotImplementedError(f"{name} is an encoder-decoder model; only decoders are supported")
@@ -98,10 +100,14 @@ def select_attention(model: Any) -> str:
     indexed = {type(module) for module in model.modules() if getattr(module, "indexer", None) is not None}
     if any(uses_keyword(kind, keyword) for kind in indexed for keyword in ("indices", "block_indices")):
         raise NotImplementedError(f"{name} has sparse attention, whose choice of tokens tq cannot apply")
-    model.set_attn_implementation(registered := _RegisteredName(NAME))
+    registration = Registration()
+    model.set_attn_implementation(NAME)
+    for module in model.modules():
+        if hasattr(module, "config"):  # Any part that can look up the name may be pickled alone.
+            module._tq_registration = registration
     for generator in generators:
         if _before_forward not in generator._forward_pre_hooks.values():
             generator.register_forward_pre_hook(_before_forward, with_kwargs=True)
         if earlier != NAME:
             generator.init_continuous_batching = _ContinuousBatching(generator, earlier)
-    return registered
+    return registration
