@@ -14,6 +14,8 @@ SOURCES := _config.yml _toc.yml $(shell find book notebooks tq -name __pycache__
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # On a machine with a GPU, "Reproduce it yourself" would otherwise begin a long run and fetch its data.
 export TQ_AUTO_SCALE := smoke
+# uv compiles nothing as it installs, so without saved bytecode every kernel would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: book pdf labs scoreboard test test-all test-package test-quick test-site lint test-colab \
 	gpu gpu-tests gpu-speed setup repository clean
@@ -102,12 +104,12 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed.stamp: requirements.txt pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --no-compile -r requirements.txt -e .
+	$(BIN)/pip install -r requirements.txt -e .
 	touch $@
 
 # The book builds without these, some of which have no wheels for every platform.
 .venv/tools.stamp: requirements-test.txt .venv/installed.stamp
-	$(BIN)/pip install --no-compile -r requirements-test.txt
+	$(BIN)/pip install -r requirements-test.txt
 	touch $@
 
 # Downloading first keeps progress bars out of the chapters.

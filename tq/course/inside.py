@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 
 
 class AttentionInputs(NamedTuple):
@@ -15,14 +14,16 @@ class AttentionInputs(NamedTuple):
     values: Tensor
 
 
-def _record(module: Any, *inputs: Tensor, seen: list[AttentionInputs], **kwargs: Any) -> Any:
-    seen.append(AttentionInputs(*(x[0].float().cpu() for x in inputs[:3])))
-    return AttentionInterface()["sdpa"](module, *inputs, **kwargs)
-
-
 def attention_inputs(model: Any, input_ids: Tensor) -> list[AttentionInputs]:
     """Run one sequence, (1, tokens), through the model and return what each layer's attention was given."""
-    AttentionInterface.register("tq_record", _record)
+    # These take seconds to import, and a chapter or a lab with no model never needs them.
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    def record(module: Any, *inputs: Tensor, seen: list[AttentionInputs], **kwargs: Any) -> Any:
+        seen.append(AttentionInputs(*(x[0].float().cpu() for x in inputs[:3])))
+        return AttentionInterface()["sdpa"](module, *inputs, **kwargs)
+
+    AttentionInterface.register("tq_record", record)
     AttentionMaskInterface.register("tq_record", AttentionMaskInterface()["sdpa"])
     seen: list[AttentionInputs] = []
     before = model.config._attn_implementation
