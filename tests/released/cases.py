@@ -178,11 +178,3 @@ def run_baseline(name):
     built = model(layers=2 if name == "pyramidkv" else 1, head_dim=64)
     cache = make_cache(built, name)
     return later_logits(built, cache, [300, 1, 1, 4, 1]), cache.bits_per_value
-
-
-def drawn(result):
-    """A result's figures and tables, by the class that `EXPERIMENTS` names."""
-    from tq.experiments.experiment import find
-
-    experiment = find(result["experiment"])
-    return experiment.figures(result), experiment.tables(result)

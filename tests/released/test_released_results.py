@@ -2,18 +2,11 @@
 
 import matplotlib.pyplot as plt
 import pytest
+from matplotlib.axes import Axes
 
 from tests.released import cases
 from tq.experiments.experiment import find
 from tq.experiments.results import read_result
-
-# For each file, a number that it holds: the path to it as it was stored, and the path to it once opened.
-NUMBERS = {
-    "ablation-sinks-135M": ("layers/3/kl/always",) * 2,
-    "ablation": ("methods/centre/step/low",) * 2,
-    "agreement": ("methods/turbo4/changed/high",) * 2,
-    "quality": ("methods/mse-3/kl/low",) * 2,
-}
 
 
 def leaves(value, path=""):
@@ -28,11 +21,12 @@ def leaves(value, path=""):
 def test_a_released_result_keeps_its_numbers_and_draws(path):
     stored, result = cases.stored(f"results/{path.name}"), read_result(path)
     assert all(result[key] == stored[key] for key in ("experiment", "settings", "commit", "hardware", "data"))
+    stored["summary"].pop("targets", None)  # These were the speed experiment's aims, and not measurements.
     then, now = ({x for x in leaves(r["summary"]).values() if isinstance(x, float)} for r in (stored, result))
-    print(path.stem, len(then), len(then - now))
+    assert len(then) > 20 and then <= now
     experiment = find(result["experiment"])
     try:
-        assert any(axes.has_data() for x in experiment.figures(result).values() for axes in x.axes)
+        assert any(axes.has_data() for x in experiment.figures(result).values() for axes in x.findobj(Axes))
     finally:
         plt.close("all")
     assert all("tabular" in table.latex() for table in experiment.tables(result).values())

@@ -96,7 +96,9 @@ def open_run(folder: str | Path, data: Path | None = None) -> Result:
     store = Store(Path(folder))
     held = {key: x for key, x in store.held.items() if x is not None}
     listed = {key: x for key, x in held.items() if key in ("scale", "protocol", *FLAGS)}
-    fields = {key: tuple(x) if isinstance(x, list) else x for key, x in listed.items() if key != "protocol"}
+    fields: dict[str, Any] = {
+        key: tuple(x) if isinstance(x, list) else x for key, x in listed.items() if key != "protocol"
+    }
     experiment = find(name := held["experiment"])(Settings(**fields | {"data": data}))
     if not (records := dict(sorted(_held(experiment, store).items()))):
         raise ValueError(f"{folder} holds no finished example")

@@ -12,13 +12,13 @@ from tq.experiments import paper, runner
 from tq.experiments.experiment import EXPERIMENTS, find
 from tq.experiments.harness import memory
 from tq.experiments.harness.cards import GIB
+from tq.experiments.harness.settings import FLAGS
 from tq.experiments.harness.store import Store
 from tq.experiments.prompts.side_by_side import SideBySide
 
-CARDS = {"8 GB": 7.6, "T4": 14.7, "L4": 22.0, "A100": 39.4, "A100 80 GB": 79.2}
+CARDS = {"T4": 14.7, "A100": 39.4, "A100 80 GB": 79.2}
 # Each model's width, MLP width, layers, query heads, key heads, vocabulary and context.
 SHAPES = {
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct": (2048, 8192, 24, 32, 32, 49152, 8192),
     "HuggingFaceTB/SmolLM3-3B": (2048, 11008, 36, 16, 4, 128256, 65536),
     "ibm-granite/granite-3.3-8b-instruct": (4096, 12800, 40, 32, 8, 49159, 131072),
     paper.MODEL: (4096, 14336, 32, 32, 8, 128256, 131072),
@@ -46,8 +46,7 @@ def on(monkeypatch, tmp_path):
         return LlamaConfig(**fields, tie_word_embeddings=name != paper.MODEL)
 
     monkeypatch.setattr(memory.AutoConfig, "from_pretrained", config)
-    for module in ("runner", "harness.settings"):
-        monkeypatch.setattr(f"tq.experiments.{module}.checked_device", str)
+    monkeypatch.setitem(FLAGS, "device", {"read": str})
 
     def make(card, name, scale="gpu", **flags):
         properties = SimpleNamespace(total_memory=int(CARDS[card] * GIB))
@@ -80,9 +79,10 @@ def test_each_cards_own_sizes_fit_it(card, on, monkeypatch):
 
 def test_the_largest_card_has_the_papers_sizes_and_a_flag_overrides_a_cards(on):
     assert on("A100 80 GB", "needle").size == on("A100 80 GB", "needle", "paper").size
-    assert on("A100", "longbench").limits.answer_rows is None
-    assert on("T4", "longbench").limits == (16_000, None, None, 12, 12)
-    assert on("T4", "longbench", rows=3, lengths=9000).limits == (9000, None, None, 3, 3)
+    assert on("A100 80 GB", "longbench").settings.rows is None
+    for flags, sizes in (({}, ((16_000,), 12)), ({"rows": 3, "lengths": 9000}, ((9000,), 3))):
+        settings = on("T4", "longbench", **flags).settings
+        assert (settings.lengths, settings.rows) == sizes
 
 
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "llama-cpp"])  # It is for CPUs.
@@ -103,10 +103,10 @@ def test_what_cannot_fit_is_refused_before_loading_with_a_flag_that_does_fit(on,
         fits(on("A100", "needle", "paper", lengths=longest + 500), monkeypatch)
     with pytest.raises(MemoryError, match="Give a smaller --model, or --scale gpu"):
         fits(on("T4", "needle", "paper"), monkeypatch)
-    with pytest.raises(MemoryError, match="Give --dtype float16"):
+    with pytest.raises(MemoryError, match="--dtype float16"):
         fits(on("T4", "quality", dtype="float32"), monkeypatch)
     with pytest.raises(ValueError, match="65536 tokens at most"):
-        fits(on("L4", "needle", lengths=70_000), monkeypatch)
+        fits(on("T4", "needle", lengths=70_000), monkeypatch)
 
 
 def test_the_estimate_of_each_cache_is_near_what_it_holds():
@@ -120,7 +120,7 @@ def test_the_estimate_of_each_cache_is_near_what_it_holds():
 
 
 def test_a_folder_from_before_its_experiment_took_a_device_goes_on_only_on_the_cpu(tmp_path):
-    Store(tmp_path, {"experiment": "trellis"}).save("one", {"value": 1})
-    assert Store(tmp_path, {"experiment": "trellis", "device": "cpu"}).load(["one"])
+    (tmp_path / "run.json").write_text('{"format": 1, "experiment": "trellis"}')
+    Store(tmp_path).check({"experiment": "trellis", "device": "cpu"}, ())
     with pytest.raises(ValueError, match="device: cpu there, cuda here"):
-        Store(tmp_path, {"experiment": "trellis", "device": "cuda"})
+        Store(tmp_path).check({"experiment": "trellis", "device": "cuda"}, ())

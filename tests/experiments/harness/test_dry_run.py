@@ -45,7 +45,7 @@ def test_a_refused_model(name, refusal):
 def test_a_truncated_file(name, file, refusal):
     path = Path(saved(), file)
     path.write_bytes(path.read_bytes()[:-100])
-    Path("text.txt").write_text("This is some prose.")
+    Path("text.txt").write_text(" ".join(f"This is sentence number {n}." for n in range(400)))
     data = ["--data", "text.txt", "--methods", "mse"] if name == "recall" else []
     assert "could not load the" in refusal(name, "--model", "model", *data)
 

@@ -195,7 +195,7 @@ class Quality(OnModel):
             "bits": np.mean([x["bits"] for x in own.values()]),
             "kl": document_interval(kl),
             "perplexity": np.exp(np.nanmean(loss)),
-            "perplexity_change": rise and dict(zip(rise, np.expm1([*rise.values()]), strict=True)),
+            "perplexity_change": rise and {key: np.expm1(rise[key]) for key in ("mean", "low", "high")},
             "changed": document_interval(*changed) if changed else None,
             "by_seed": {"kl": np.ma.masked_invalid(kl).mean(1)},
             "blocks": {

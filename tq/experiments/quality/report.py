@@ -47,7 +47,7 @@ def caption(result: Result) -> str:
 
 def table(results: Sequence[Result], columns: Columns, labels: dict[str, str]) -> Table:
     """A row for each method of each result. A column that no method fills is left out."""
-    rows = [
+    rows: list[list[object]] = [
         [
             labels.get(name, name),
             source_label(result) * (len(results) > 1),
@@ -58,8 +58,8 @@ def table(results: Sequence[Result], columns: Columns, labels: dict[str, str]) -
         if name != FULL or "Perplexity" in columns  # Its other scores are zero.
     ]
     filled = [True, *(any(row[i] != "" for row in rows) for i in range(1, 2 + len(columns)))]
-    header, *cells = (list(compress(row, filled)) for row in (["Method", "Source", *columns], *rows))
-    return Table(header, cells, " ".join(map(caption, results)))
+    header = list(compress(["Method", "Source", *columns], filled))
+    return Table(header, [list(compress(row, filled)) for row in rows], " ".join(map(caption, results)))
 
 
 def series(results: Sequence[Result], by_bits: bool) -> dict[str, Rows]:
