@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,7 @@ def open_run(folder: str | Path, data: Path | None = None) -> Result:
     fields: dict[str, Any] = {
         key: tuple(x) if isinstance(x, list) else x for key, x in listed.items() if key != "protocol"
     }
-    experiment = find(name := held["experiment"])(Settings(**fields | {"data": data}))
+    experiment = find(name := held["experiment"])(replace(Settings(**fields), data=data))
     if not (records := dict(sorted(_held(experiment, store).items()))):
         raise ValueError(f"{folder} holds no finished example")
     checked = {"files": [], "sha256": held["data checksum"]} if "data checksum" in held else None

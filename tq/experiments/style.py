@@ -85,10 +85,9 @@ def use_style() -> None:
     mpl.rc("axes", axisbelow=True, edgecolor=ink, labelcolor=ink, linewidth=1.25, titlesize=size)
     mpl.rc("axes", prop_cycle=cycler(color=[BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY]))
     mpl.rc("axes.spines", right=False, top=False)
-    for ticks in ("xtick", "ytick"):
-        mpl.rc(ticks, color=ink, labelsize=small)
-        mpl.rc(f"{ticks}.major", size=6, width=1.25)
-        mpl.rc(f"{ticks}.minor", size=4, width=1)
+    ticks = {"color": ink, "labelsize": small, "major.size": 6, "major.width": 1.25}
+    mpl.rc("xtick", **ticks, **{"minor.size": 4, "minor.width": 1})
+    mpl.rc("ytick", **ticks, **{"minor.size": 4, "minor.width": 1})
     mpl.rc("grid", color="0.8", linewidth=1)
     mpl.rc("lines", solid_capstyle="round")
     mpl.rc("patch", edgecolor="white", force_edgecolor=True)

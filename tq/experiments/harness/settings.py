@@ -123,7 +123,7 @@ def resolve(name: str, scale: str, defaults: dict[str, Any], flags: dict[str, An
 
 def published(values: dict[str, Any]) -> dict[str, Any]:
     """Resolved flags as a result file holds them: without this machine's paths."""
-    listed = {flag: list(value) if isinstance(value, tuple) else value for flag, value in values.items()}
+    listed: dict[str, Any] = {flag: list(x) if isinstance(x, tuple) else x for flag, x in values.items()}
     if listed.get("data"):
         listed["data"] = "DATA"
     if "model" in listed and Path(listed["model"]).is_dir():
