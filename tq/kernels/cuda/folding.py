@@ -6,7 +6,7 @@ zero outside its own part of it. The CPU's kernels do all this themselves.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -87,7 +87,7 @@ def attend(query: Tensor, context: Context, mask: Tensor | None, scaling: float)
     (batch, query_heads, queries, dim), keys, values = query.shape, context.keys, context.values
     with full_precision(query.device):
         key_inverse, value_inverse = _fold_of(keys).inverse, _fold_of(values).inverse
-        exact = {
+        exact: dict[str, Any] = {
             name: x._replace(keys=_folded(x.keys, keys), values=_folded(x.values, values))
             for name, x in (("sinks", context.sinks), ("recent", context.recent))
             if x is not None
