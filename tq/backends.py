@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from torch import Tensor
 COMPILERS = {"cpu": "numba", "cuda": "triton"}  # The package that each kind of device's kernels need.
 
 
-class LayerTensors(NamedTuple):
+@dataclass(slots=True)
+class LayerTensors:
     """All that a kernel sees of a layer. Each pair is for the keys and the values. See `tq.kv.store`."""
 
     codes: tuple[Any, Any]  # Each is a tensor of indices and one of scales.

@@ -59,9 +59,8 @@ def read(path: FilePath, kind: str, *versions: str) -> tuple[dict[str, str], dic
             if stated not in versions:
                 known = " and ".join(versions)
                 raise ValueError(f"{path} has format {stated}, but this tq reads {known}: update tq")
-            with torch.inference_mode(
-                False
-            ):  # The copies are ours to write on, whatever becomes of the file.
+            # The copies are ours to write on, whatever becomes of the file.
+            with torch.inference_mode(False):
                 tensors = {name: file.get_tensor(name).clone() for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or truncated, or is not {a_kind}: {error}") from None

@@ -22,7 +22,7 @@ WINDOWED = tq.Recipe("mse-4", "prod-3", sinks=2, window=5, centre=True)
 def both_ways(monkeypatch, run):
     ours = run()
     with monkeypatch.context() as patch:
-        patch.setattr(cpu.Layer, "_write", lambda *arguments: False)
+        patch.setattr(cpu.Layer, "write_token", lambda *arguments: None)
         patch.setattr(cpu.Layer, "_current_jobs", lambda *arguments: {})
         assert all(map(torch.equal, ours, run()))
 
@@ -72,13 +72,19 @@ def cropped(cache):
     return cache
 
 
+def cropped_into_the_sinks(cache):
+    cache.crop(-12)
+    return cache
+
+
 def reordered(cache):
     cache.reorder_cache(torch.tensor([1, 0]))
     return cache
 
 
 @pytest.mark.parametrize(
-    "change", [cropped, reordered, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+    "change",
+    [cropped, cropped_into_the_sinks, reordered, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))],
 )
 def test_a_changed_or_copied_cache_uses_no_old_address(change, monkeypatch):
     model = tiny_model()
@@ -94,6 +100,19 @@ def test_a_changed_or_copied_cache_uses_no_old_address(change, monkeypatch):
                 x.zero_()
         gc.collect()
         return [feed(model, cache, tokens(8, batch=2, seed=1), [1] * 8)]
+
+    both_ways(monkeypatch, run)
+
+
+def test_a_statistic_that_is_replaced_alone_is_noticed(monkeypatch):
+    model = tiny_model()
+
+    def run():
+        cache = tq.TurboQuantCache(model, WINDOWED, "numba")
+        feed(model, cache, tokens(12), [10, 1, 1])
+        keys = cache.layers[0].history.keys
+        old, keys.statistics = keys.statistics, {"prompt_mean": keys.statistics["prompt_mean"] + 1}
+        return [feed(model, cache, tokens(2), [1, 1]), old["prompt_mean"]]
 
     both_ways(monkeypatch, run)
 

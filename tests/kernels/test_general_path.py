@@ -36,7 +36,7 @@ BUILT_IN = QUANTIZERS | {
 }
 
 
-@pytest.mark.parametrize("dim", [21, 128])
+@pytest.mark.parametrize("dim", [21, pytest.param(128, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_layout_alone_gives_its_quantizers_bytes_and_vectors(name, dim):
     """Kernels never call a quantizer. They do what its layout says, so the two must say the same."""

@@ -87,7 +87,8 @@ class TurboQuantCache(Cache):
         layer = self.layers[layer_idx]
         if not isinstance(layer, PackedLayer):
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
-        self.layers[self._last_updated].flush()  # So at most one layer's tokens are ever waiting.
+        if waiting := self.layers[self._last_updated].waiting:  # Only one layer's tokens ever wait.
+            waiting.store()
         self._last_updated = layer_idx
         past, count = layer.get_seq_length(), key_states.shape[-2]
         if self._rope_switches and 0 < past <= self._short_context < past + count:
@@ -97,8 +98,7 @@ class TurboQuantCache(Cache):
             )
         step = Step(self, layer_idx, key_states, value_states, past)
         try:
-            layer.check_tokens(key_states, value_states)
-            step.needs_queries = layer.needs_queries(key_states, value_states)
+            step.needs_queries = layer.receive(key_states, value_states)
         except BaseException:
             step.undo()
             raise
@@ -193,7 +193,7 @@ class Step(Handle):
         self.layer: PackedLayer = cache.layers[place]
         count = keys.shape[-2]
         self.past, self.length = past, past + count  # With no past, this is the prompt.
-        self.visible, _ = self.layer.get_mask_sizes(count)
+        self.visible = self.length - self.layer.first_visible(past)
         self.history: Any = None  # What these tokens' queries read, once the tokens are stored.
 
         # A prompt or a turn may fail in any layer, so each step hands the old histories on to the next.

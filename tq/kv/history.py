@@ -89,13 +89,6 @@ class History:
     def copy(self) -> "History":
         return replace(self, keys=self.keys.copy(), values=self.values.copy())
 
-    def advanced(self, count: int, keep_from: int) -> "History":
-        """With room for so many more tokens. See `Store.advanced`."""
-        keys = self.keys.advanced(self.length, count, keep_from)
-        values = self.values.advanced(self.length, count, keep_from)
-        length = self.length + count
-        return History(keys, values, length, self.sink_positions, self.needs_sinks, self.crop_limit)
-
     def fill_sinks(self, keys: Tensor, values: Tensor, real: Tensor | None) -> None:
         """Give each sequence's n-th empty place to its n-th real token among these, the last ones."""
         batch, count, vacant = len(keys), keys.shape[2], self.sink_positions < 0
@@ -145,9 +138,18 @@ class History:
     def kernel_arguments(self) -> LayerTensors:
         """Kernels serve only methods that code a token as it arrives, so both stores have the same counts."""
         k, v = self.keys, self.values
-        pairs = (k.codes, v.codes), (k.statistics, v.statistics), (k.sinks, v.sinks), (k.recent, v.recent)
-        centred, counts = (k.window_centred, v.window_centred), (k.window, k.origin, k.recent_start)
-        return LayerTensors(*pairs, centred, self.sink_positions, *counts, self.length)
+        return LayerTensors(
+            (k.codes, v.codes),
+            (k.statistics, v.statistics),
+            (k.sinks, v.sinks),
+            (k.recent, v.recent),
+            (k.window_centred, v.window_centred),
+            self.sink_positions,
+            k.window,
+            k.origin,
+            k.recent_start,
+            self.length,
+        )
 
     def read(self, start: int, stop: int, query_positions: Tensor) -> tuple[Block, Block]:
         """The keys and values from `start` to `stop`, for queries at these positions, (queries, 1)."""

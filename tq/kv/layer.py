@@ -57,37 +57,38 @@ class PackedLayer(CacheLayerMixin):
         if old is None:
             old, keys, values, real = self._start_history(keys, values, real, query, scoring)
 
-        new = old.advanced(keys.shape[2], self._keep_from(old.length))
-        self._write(keys, values, old, new, query, scoring)
+        # First count the tokens and make room for their codes.
+        count, position, kernels, attempt = keys.shape[2], old.length, self.kernels, self.backend.attempt
+        keep_from = self._keep_from(position) if self.is_sliding else 0
+        k = old.keys.advanced(position, count, keep_from)
+        v = old.values.advanced(position, count, keep_from)
+        new = History(k, v, position + count, old.sink_positions, old.needs_sinks, old.crop_limit)
+
+        # Then write their exact copies and their codes. In most decode steps, one kernel does both.
+        windows = None
+        if kernels and count == 1 and position > 0 and old.keys.window_slides(position):
+            windows = attempt(kernels.write_token, keys, values, new.kernel_arguments(), query, scoring)
+        if windows:
+            new.keys.recent, new.values.recent = windows
+        else:
+            new.keys.write_exact(keys, position, old.keys)
+            new.values.write_exact(values, position, old.values)
+            if not (kernels and attempt(kernels.write_codes, keys, values, new.kernel_arguments())):
+                new.keys.write_codes(keys, old.keys)
+                new.values.write_codes(values, old.values)
         if old.needs_sinks:
             new.fill_sinks(keys, values, real)
+
         # These queries may need exact copies and old codes that later ones will not, so the layer keeps less
         # than it returns. One token that is coded at once leaves nothing worth trimming.
-        has_excess = keys.shape[2] > 1 or new.keys.waits or new.values.waits
+        has_excess = count > 1 or new.keys.waits or new.values.waits
         self.history = new.trimmed(self._keep_from(new.length)) if has_excess else new
         return new
-
-    def _write(
-        self, keys: Tensor, values: Tensor, old: History, new: History, query: Tensor | None, scoring: Any
-    ) -> None:
-        """Write the tokens' exact copies and their codes. In most decode steps, one kernel does both."""
-        kernels, attempt, position = self.kernels, self.backend.attempt, old.length
-        slides = kernels and keys.shape[2] == 1 and position > 0 and old.keys.window_slides(position)
-        if slides and (
-            windows := attempt(kernels.write_token, keys, values, new.kernel_arguments(), query, scoring)
-        ):
-            new.keys.recent, new.values.recent = windows
-            return
-        new.keys.write_exact(keys, position, old.keys)
-        new.values.write_exact(values, position, old.values)
-        if not (kernels and attempt(kernels.write_codes, keys, values, new.kernel_arguments())):
-            new.keys.write_codes(keys, old.keys)
-            new.values.write_codes(values, old.values)
 
     def attend(self, query: Tensor, history: History, scoring: Scoring) -> Tensor:
         """The attention output of the tokens that `append` has just added to this history."""
         length, count, oldest, mask = history.length, query.shape[2], history.oldest, scoring.mask
-        first = self._first_visible(length - count) if mask is None else length - mask.shape[3]
+        first = self.first_visible(length - count) if mask is None else length - mask.shape[3]
         if first < (oldest if self.is_sliding else 0):
             raise ValueError(f"a mask of {length - first} tokens does not fit the {length - oldest} held")
         first = max(first, oldest)  # The mask also covers the positions that eviction has emptied.
@@ -99,40 +100,35 @@ class PackedLayer(CacheLayerMixin):
         with torch.no_grad():
             return attention.attend(query, history.read, first, length, scoring)
 
-    def needs_queries(self, keys: Tensor, values: Tensor) -> bool:
-        """Whether `append` should be given these tokens' queries and mask."""
+    def receive(self, keys: Tensor, values: Tensor) -> bool:
+        """Check new tokens, and say whether `append` should wait for their queries and their mask."""
+        shape, value_shape = tuple(keys.shape), tuple(values.shape)
+        if len(shape) != 4 or shape[:-1] != value_shape[:-1] or 0 in shape:
+            raise ValueError(
+                "keys and values must both be (batch, heads, tokens, dim) and not empty, not "
+                f"{shape} and {value_shape}"
+            )
+        if shape[2] > 1 or self.history is None:  # A decode step is not checked, since that waits for a GPU.
+            check_finite(keys, f"the keys of layer {self.index}")
+            check_finite(values, f"the values of layer {self.index}")
         if self.history is None:
             self.choose_methods(keys, values)
             has_fit = any(hasattr(method, "fit") for method in self.methods)
             return bool(has_fit or self._has_groups() or self.recipe.sinks or self.recipe.evict)
-        return self.history.needs_sinks or bool(
-            self.kernels and self.kernels.needs_query and keys.shape[2] == 1
-        )
-
-    def _has_groups(self) -> bool:
-        return any(group > 1 for group, _ in map(schedule, self.methods))
+        if (signature := _signature(keys, values)) != self.signature:
+            raise ValueError(
+                f"layer {self.index} holds keys and values of (batch, heads, widths, dtype, device) = "
+                f"{self.signature}, but was given {signature}. Call reset() to start anew"
+            )
+        return self.history.needs_sinks or bool(shape[2] == 1 and self.kernels and self.kernels.needs_query)
 
     def flush(self) -> None:
         """Store any waiting tokens. Someone who calls the cache's `update` by hand brings no queries."""
         if self.waiting is not None:
             self.waiting.store()
 
-    def check_tokens(self, keys: Tensor, values: Tensor) -> None:
-        """Refuse malformed tokens, and those that do not match the prompt's."""
-        shape, value_shape = keys.shape, values.shape
-        if len(shape) != 4 or shape[:-1] != value_shape[:-1] or 0 in shape:
-            raise ValueError(
-                "keys and values must both be (batch, heads, tokens, dim) and not empty, not "
-                f"{tuple(shape)} and {tuple(value_shape)}"
-            )
-        if shape[2] > 1 or self.history is None:  # A decode step is not checked, since that waits for a GPU.
-            check_finite(keys, f"the keys of layer {self.index}")
-            check_finite(values, f"the values of layer {self.index}")
-        if self.history is not None and (signature := _signature(keys, values)) != self.signature:
-            raise ValueError(
-                f"layer {self.index} holds keys and values of (batch, heads, widths, dtype, device) = "
-                f"{self.signature}, but was given {signature}. Call reset() to start anew"
-            )
+    def _has_groups(self) -> bool:
+        return any(group > 1 for group, _ in map(schedule, self.methods))
 
     def choose_methods(self, keys: Tensor, values: Tensor) -> None:
         """Make the methods for a text whose keys and values are like these, and find their kernels."""
@@ -180,13 +176,13 @@ class PackedLayer(CacheLayerMixin):
             real,
         )
 
-    def _first_visible(self, length: int) -> int:
+    def first_visible(self, length: int) -> int:
         """The oldest position that the next query can see."""
         return 0 if self.sliding_window is None else max(length - self.sliding_window + 1, 0)
 
     def _keep_from(self, length: int) -> int:
         """The oldest position that must not be dropped."""
-        return 0 if self.record_past else self._first_visible(length)
+        return 0 if self.record_past else self.first_visible(length)
 
     def check_crop(self, tokens_to_remove: int) -> None:
         self.flush()
@@ -195,7 +191,7 @@ class PackedLayer(CacheLayerMixin):
             return
         if length < (limit := self.history.crop_limit):
             raise ValueError(f"tokens before position {limit} were evicted: no crop reaches there")
-        if self.is_sliding and self._first_visible(length) < self.history.oldest:
+        if self.is_sliding and self.first_visible(length) < self.history.oldest:
             raise ValueError(
                 "a sliding-window layer has already dropped the tokens that this crop would bring back: "
                 "call activate_past_recording() beforehand"
@@ -207,7 +203,7 @@ class PackedLayer(CacheLayerMixin):
         if self.history is None or length <= 0:
             self.reset()
         else:
-            self.history = self.history.cropped(length).trimmed(self._first_visible(length))
+            self.history = self.history.cropped(length).trimmed(self.first_visible(length))
 
     def usage(self) -> tuple[int, int, int]:
         """Bytes held, how many of them are spare, and how many numbers a plain layer would hold."""
@@ -252,7 +248,7 @@ class PackedLayer(CacheLayerMixin):
         return self.sliding_window or -1
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        first = self._first_visible(length := self.get_seq_length())
+        first = self.first_visible(length := self.get_seq_length())
         return length + query_length - first, first
 
     def activate_past_recording(self, **kwargs: Any) -> None:

@@ -78,13 +78,14 @@ class Store:
         `write_exact` and `write_codes` must follow, or a kernel. Codes before `keep_from` may go.
         """
         new, length = self.copy(), position + count
+        coded = max(self.coded_until(length), self.coded) if self.waits else length
+        if coded > self.coded and (coded - self.origin > self.codes[0].shape[2] or keep_from > self.origin):
+            new.resize(keep_from, coded)
+        new.coded = coded
         if not (self.window or self.waits):
             new.recent_start = length
         elif length - self.recent_start > self.recent.shape[2]:  # Drop copies that no new query needs.
             new.recent_start = self._first_exact(position + 1)
-        if (stop := self.coded_until(length)) > self.coded:
-            new.resize(keep_from, stop)
-            new.coded = stop
         return new
 
     def window_slides(self, position: int) -> bool:

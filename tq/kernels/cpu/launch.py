@@ -143,7 +143,7 @@ def attend_job(query: Tensor, context: Context, mask: Tensor | None, scaling: fl
 def start_attention(job: Attention, query: Tensor, tokens: int) -> Tensor:
     """Run the job over a context of so many tokens, and return its output in the query's dtype."""
     words, shape, units, rows, work, scratch, tasks_per_thread = job
-    output = query.new_empty(shape, dtype=torch.float32)
+    output = query.new_empty(*shape, dtype=torch.float32)
     if work:
         thread_count, splits = threads.thread_count(work * tokens), 1
         if thread_count > 1:  # A decode step has few units, so the context is split to keep the threads busy.

@@ -6,6 +6,7 @@ attention itself.
 """
 
 from array import array
+from dataclasses import replace
 from operator import is_
 from typing import Any
 from weakref import ref
@@ -29,23 +30,18 @@ _RECENT_KEYS, _RECENT_VALUES, _RECENT_START = (
 )
 
 
-def _form(x: Tensor) -> tuple[Any, ...]:
-    """All that a job assumes of a tensor, but its address."""
-    return x.shape, x.stride(), x.dtype, x.is_cpu
-
-
 class Layer(LayerKernels):
     name = "numba"
-    _jobs: dict[Any, Any]  # Each is known by the forms of the tensors that change from step to step.
-    _pointed_to: tuple["ref[Tensor]", ...] = ()  # The other tensors, whose addresses are in those jobs.
+    _jobs: dict[Any, Any]  # Each is known by all that it assumes of a step's new tensors.
+    _pointed_to: tuple[Any, ...] = (None,)  # The other tensors, whose addresses are in those jobs.
 
     def _current_jobs(self, held: LayerTensors) -> dict[Any, Any]:
         """The jobs that still hold. They all go when the cache replaces a tensor to which they point."""
         (keys, values), (key_stats, value_stats) = held.codes, held.statistics
         fixed = (*keys, *values, *key_stats.values(), *value_stats.values(), *held.sinks, held.sink_positions)
-        references = tuple(map(ref, fixed))  # While one exists, `ref` gives the same reference again.
-        if len(references) != len(self._pointed_to) or not all(map(is_, references, self._pointed_to)):
-            self._pointed_to, self._jobs = references, {}
+        # While a weak reference to a tensor exists, `ref` gives that same one again.
+        if not all(map(is_, map(ref, fixed), self._pointed_to)):
+            self._pointed_to, self._jobs = tuple(map(ref, fixed)), {}
             self._capacity = min(keys[0].shape[2], values[0].shape[2])
         if held.length - held.origin > self._capacity:
             raise ValueError(f"{held.length - held.origin} tokens do not fit in {self._capacity} rows")
@@ -55,7 +51,8 @@ class Layer(LayerKernels):
         return type(self), (self.methods, self.layouts)  # A copied cache has other addresses.
 
     def write_codes(self, keys: Tensor, values: Tensor, held: LayerTensors) -> bool:
-        if keys.shape[2] > 1 or not self._write(keys, values, held, None):
+        # To a layer that has no window, `write_token` writes just the codes.
+        if keys.shape[2] > 1 or not self.write_token(keys, values, replace(held, window=0), None, None):
             position = held.length - keys.shape[2]
             for side, x in enumerate((keys, values)):
                 launch.encode(x, self.codes(held, side), position - held.origin, position)
@@ -64,40 +61,31 @@ class Layer(LayerKernels):
     def write_token(
         self, keys: Tensor, values: Tensor, held: LayerTensors, query: Tensor | None, scoring: Scoring | None
     ) -> tuple[Tensor, Tensor] | None:
-        if not held.window:
-            return held.recent if self._write(keys, values, held, None) else None
-        windows = torch.empty_like(held.recent[0]), torch.empty_like(held.recent[1])
-        return windows if self._write(keys, values, held, windows) else None
-
-    def _write(
-        self, keys: Tensor, values: Tensor, held: LayerTensors, windows: tuple[Tensor, Tensor] | None
-    ) -> bool:
-        """Encode one token, and fill any new `windows`. It is False for tensors that need converting."""
-        jobs, form = self._current_jobs(held), (_form(keys), _form(values), windows is not None)
-        if form not in jobs:
-            jobs[form] = self._encode_jobs(keys, values, held, windows is not None)
-        if jobs[form] is None:
-            return False
-        (words, tasks, work, scratch), position = jobs[form], held.length - 1
+        jobs, windows = self._current_jobs(held), held.recent
+        form = keys.shape, keys.stride(), keys.dtype, values.shape, values.stride(), values.dtype, held.window
+        if (job := jobs.get(form)) is None and (job := self._encode_jobs(keys, values, held)) is None:
+            return None
+        words, tasks, work, scratch = jobs[form] = job
         words[_X], words[_VALUES + _X] = keys.data_ptr(), values.data_ptr()
-        words[_POSITION] = words[_VALUES + _POSITION] = position
-        words[_ROW] = words[_VALUES + _ROW] = position - held.origin
-        if windows:
-            words[_OLD], words[_VALUES + _OLD] = map(Tensor.data_ptr, held.recent)
-            words[_NEW], words[_VALUES + _NEW] = map(Tensor.data_ptr, windows)
+        words[_POSITION] = words[_VALUES + _POSITION] = held.length - 1
+        words[_ROW] = words[_VALUES + _ROW] = held.length - 1 - held.origin
+        if held.window:
+            words[_OLD], words[_VALUES + _OLD] = windows[0].data_ptr(), windows[1].data_ptr()
+            windows = torch.empty_like(windows[0]), torch.empty_like(windows[1])
+            words[_NEW], words[_VALUES + _NEW] = windows[0].data_ptr(), windows[1].data_ptr()
         thread_count = threads.thread_count(work)
         threads.run(launch.WORKER, launch.ENCODE_BOTH, words.tobytes(), tasks, thread_count, scratch)
-        return True
+        return windows
 
-    def _encode_jobs(self, keys: Tensor, values: Tensor, held: LayerTensors, moves_window: bool) -> Any:
-        """The packed jobs of the key and the value, and their tasks, multiply-adds and scratch space."""
+    def _encode_jobs(self, keys: Tensor, values: Tensor, held: LayerTensors) -> Any:
+        """The two jobs, with their tasks, multiply-adds and scratch. None is for a token to be converted."""
         words, tasks, work, scratch, position = array("q"), 0, 0, 0, held.length - 1
         for side, (x, recent) in enumerate(zip((keys, values), held.recent, strict=True)):
             codes, can_copy = self.codes(held, side), recent.dtype in (torch.uint8, x.dtype)
-            if readable(x, head_dim(codes)) is not x or (moves_window and not can_copy):
+            if readable(x, head_dim(codes)) is not x or (held.window and not can_copy):
                 return None
             job = launch.encode_job(x, codes, position - held.origin, position)
-            if moves_window:
+            if held.window:
                 shape = (*x.shape[:2], held.window, x.shape[3])
                 _, in_bytes = describe_window(recent, shape, recent.dtype, held.centred[side])
                 job = job._replace(window=held.window, in_bytes=in_bytes)
@@ -109,17 +97,19 @@ class Layer(LayerKernels):
     def attend(self, query: Tensor, held: LayerTensors, first: int, scoring: Scoring) -> Tensor | None:
         tokens, scaling = held.length - first, scoring.scaling
         mask = plain_mask(scoring, tokens)
-        if query.shape[2] > 1 or query.stride(3) != 1:
+        shape, strides = query.shape, query.stride()
+        if shape[2] > 1 or strides[3] != 1:
             return launch.attend(query, self.context(held, first), mask, scaling)
-        jobs, form = self._current_jobs(held), (_form(query), scaling, mask is None, held.recent[0].shape)
-        if form not in jobs:
+        jobs = self._current_jobs(held)
+        form = shape, strides, query.dtype, query.is_cpu, scaling, mask is None, held.recent[0].shape
+        if (job := jobs.get(form)) is None:
             context = self.context(held, first)
-            jobs[form] = launch.attend_job(readable(query, head_dim(context.keys)), context, mask, scaling)
-        job = jobs[form]
+            query = readable(query, head_dim(context.keys))
+            job = jobs[form] = launch.attend_job(query, context, mask, scaling)
         words = job.words
         words[_QUERY], words[_FIRST], words[_LENGTH] = query.data_ptr(), first, held.length
         if held.window:
-            words[_RECENT_KEYS], words[_RECENT_VALUES] = map(Tensor.data_ptr, held.recent)
+            words[_RECENT_KEYS], words[_RECENT_VALUES] = held.recent[0].data_ptr(), held.recent[1].data_ptr()
             words[_RECENT_START] = held.recent_start
         if mask is not None:
             words[_MASK : _MASK + MASK.size // 8] = array("q", describe_mask(mask, len(query), 1, tokens))

@@ -6,6 +6,7 @@ next task from a shared counter until none is left. A call owns all its memory, 
 """
 
 import ctypes
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Team(NamedTuple):
 
 
 TEAM = Record(Team)
-_TEAM_SIZE = TEAM.size
+_TEAM_SIZE, _pack_team = TEAM.size, struct.Struct(TEAM.codes).pack
 
 
 def compile_worker(run_task: Callable[[Team, Any, int, Floats], None]) -> Any:
@@ -80,7 +81,7 @@ def run(
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     scratch = (address + header + ALIGNMENT) & -ALIGNMENT
     shared = scratch + 4 * threads * scratch_size
-    memory[:header] = TEAM.pack((0, 0, kind, tasks, scratch, scratch_size, shared)) + job
+    memory[:header] = _pack_team(0, 0, kind, tasks, scratch, scratch_size, shared) + job
     if threads == 1:
         worker.ctypes(address)
     else:

@@ -32,7 +32,7 @@ def copy_to_tile(job: AttendJob, task: Task, exact: ExactTokens, side: int, firs
         codes, tensor, form = job.values, exact.values, exact.value_bytes
     dim, head_dim, stride = codes.layout.dim, codes.head_dim, job.row_stride
     vectors, rotated, heads = task.spare, task.spare + BLOCK * stride, dim // head_dim
-    clear(vectors, 2 * BLOCK * stride)
+    clear(vectors, (2 if present(form.rotation) else 1) * BLOCK * stride)
     for head in range(heads):
         row, out = (task.head * heads + head) * exact.rows + first, vectors + head * head_dim
         if not present(form.rotation):

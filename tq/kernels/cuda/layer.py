@@ -38,7 +38,7 @@ class Layer(LayerKernels):
         if not (can_copy and keys.stride(3) == values.stride(3) == 1):
             return None
         if held.window:
-            held = held._replace(recent=(torch.empty_like(old[0]), torch.empty_like(old[1])))
+            held.recent = torch.empty_like(old[0]), torch.empty_like(old[1])
         context = self.context(held, held.origin)
         prepared = prepare.prepare(query, context, scoring.scaling, Token(keys, values, *old))
         self._rotated = query, scoring.scaling, context, prepared
