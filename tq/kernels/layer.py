@@ -39,7 +39,8 @@ class LayerKernels:
         order, mean = statistics.get("order"), statistics.get("prompt_mean")
         transform = inner if isinstance(inner, TransformCode) else None
         padding = statistics.get("padding") if transform and rope else None
-        return Codes(self.layouts[side], *held.codes[side], order, mean, rope, transform, padding)
+        indices, scales = held.codes[side]
+        return Codes(self.layouts[side], indices, scales, order, mean, rope, transform, padding)
 
     def context(self, held: LayerTensors, first: int) -> Context:
         sinks = Sinks(*held.sinks, held.sink_positions) if held.sink_positions.shape[1] else None

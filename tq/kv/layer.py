@@ -241,7 +241,7 @@ class PackedLayer(CacheLayerMixin):
         return 0 if self.history is None else self.history.length
 
     @property
-    def is_initialized(self) -> bool:  # type: ignore[override]
+    def is_initialized(self) -> bool:
         return self.get_seq_length() > 0
 
     def get_max_length(self) -> int:
