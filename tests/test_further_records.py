@@ -107,6 +107,9 @@ def test_a_needle_record_at_the_papers_scale_decides_figure_4(root):
         methods[name]["score"]["mean"] = score
     methods["paper-3.5"]["change"]["mean"] = 0
     drop(root, result)
+    assert finding("figure_4_pattern", root).verdict == NOT_RUN  # The released record lacks the controls.
+    result["summary"]["needle"]["not_evidence"] = None
+    drop(root, result)
     assert finding("figure_4", root).verdict == finding("figure_4_pattern", root).verdict == REPRODUCED
     assert "the reader's command" in page(root) and "says little of the paper's" not in page(root)
 
@@ -115,6 +118,7 @@ def test_a_needle_record_at_the_papers_scale_decides_figure_4(root):
 def test_another_model_decides_the_pattern_but_never_reproduces_the_paper(root, scale):
     result = on_gpu("needle", scale, model="someone/Other-7B")
     result["summary"]["needle"]["methods"]["paper-3.5"]["change"]["mean"] = 0
+    result["summary"]["needle"]["not_evidence"] = None
     drop(root, result)
     pattern = finding("figure_4_pattern", root)
     assert (pattern.verdict, pattern.scope) == (SMALLER, "(Other-7B)")

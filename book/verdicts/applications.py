@@ -80,7 +80,9 @@ def figure_4_pattern(evidence: Evidence) -> Finding:
     measured = f"The score changes by {interval(needle, '+.3f')}."
     if signs := task["methods"]["paper-3.5"].get("signs"):  # A result of protocol 1 has none.
         measured += " It is worse on {worse} prompts and better on {better} (p = {p:.2g}).".format(**signs)
-    if is_evidence and needle["low"] < margin < needle["high"]:
+    if not is_evidence:
+        measured += f" This is not evidence: {task['not_evidence']}."
+    elif needle["low"] < margin < needle["high"]:
         measured += " The interval includes the margin, so other prompts could give the other verdict."
     measured += f" On our harder task, with {harder['keys']} keys, it changes by {interval(keys, '+.3f')}."
     if "book-3" in task["methods"]:

@@ -41,7 +41,9 @@ def test_an_experiment_asks_for_just_what_the_command_fetches_for_it(name, scale
     parquet = pytest.importorskip("pyarrow.parquet")
     pytest.importorskip("h5py")
     monkeypatch.setattr(cache, "_fetch_from", lambda name, files: None)
-    monkeypatch.setattr("tq.experiments.prompts.longbench_rows.read_rows", lambda files: {"qasper": []})
+    monkeypatch.setattr(
+        "tq.experiments.prompts.longbench_rows.read_rows", lambda x: {"qasper" if x else "own": []}
+    )
 
     class Shard:
         """Each of the two DBpedia sets shares a million rows equally among its shards."""

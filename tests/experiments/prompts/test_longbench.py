@@ -83,10 +83,11 @@ def summary_of(scores):
 @pytest.mark.parametrize(
     ("pairs", "reason"),
     [
-        ([(24, 0), (25, 0)], "the plain cache fails"),
-        ([(30, 0), (20, 25)], "mse-1"),
-        ([(30, 30), (20, 20)], "mse-1"),
-        ([(30, 5), (20, 0)], "None"),
+        ([(24, 0), (25, 0)] * 3, "the plain cache fails"),
+        ([(30, 29)] * 19 + [(30, 100)], "mse-1"),
+        ([(30, 30), (20, 20)] * 3, "mse-1"),
+        ([(30, 0)] * 5, "mse-1"),
+        ([(30, 5), (20, 0)] * 3, "None"),
     ],
 )
 def test_scores_are_evidence_only_if_the_plain_cache_passes_and_the_control_fails(pairs, reason):

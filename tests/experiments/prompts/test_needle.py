@@ -75,10 +75,10 @@ def test_scores_land_on_the_right_method_cell_and_key(monkeypatch):
     monkeypatch.setattr(experiment, "SideBySide", Reader)
     summary = run_tiny("needle")["summary"]
     assert summary["keys"]["methods"]["fp8"]["change"]["mean"] == -1 / 8
-    assert summary["needle"]["not_evidence"] is None and "mse-1" in summary["keys"]["not_evidence"]
 
     result = run_tiny("needle", tasks="needle", lengths="900,800", rows=3)
     assert list(result["summary"]) == ["needle"] and "--lengths 800,900 --rows 3" in result["command"]
+    assert result["summary"]["needle"]["not_evidence"] is None
     signs = result["summary"]["needle"]["methods"]["fp8"]["signs"]
     assert (signs["worse"], signs["better"], signs["p"]) == (6, 0, 2 / 2**6)
     figure = needle.Needle.figures(result)["figure4"]

@@ -8,6 +8,7 @@ import re
 from contextlib import redirect_stderr, redirect_stdout
 from functools import lru_cache, partial
 from importlib import import_module
+from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tq.experiments.experiment import Result, optional
+from tq.experiments.experiment import Result
 from tq.experiments.harness.cards import Card
 from tq.experiments.prompts.experiment import Prompts, Question
 from tq.experiments.prompts.haystack import prose, prose_files
@@ -69,9 +70,9 @@ class Ruler(Prompts):
         return example.length + 192  # The harness leaves out the chat template, and for one task the reply.
 
     def prepare(self) -> None:
-        for module in ("lm_eval", "wonderwords"):
-            optional(module, "lm_eval[ruler]==0.4.13")
-        with patch("nltk.download"), redirect_stdout(StringIO()):
+        if not all(map(find_spec, ("lm_eval", "accelerate", "wonderwords"))):
+            raise ImportError("ruler needs the harness: run `pip install '.[lm-eval]'` in the book's folder")
+        with patch("nltk.download"), redirect_stdout(StringIO()):  # The import would download the splitter.
             self.niah = import_module("lm_eval.tasks.ruler.prepare_niah")
         self.words, self.requests = prose(self.inputs()).split(), lru_cache(len(TASKS))(self._requests)
         if (longest := max(x.length * (x.task in ON_PROSE) for x in self.examples())) > len(self.words):

@@ -57,8 +57,9 @@ def _method(records: dict[Any, Record], name: str) -> dict[str, Any]:
 def objection(methods: dict[str, Any], pass_mark: float) -> str | None:
     """Why the scores are not evidence, or None if they are."""
     reasons = ["the plain cache fails this task"] if methods[FULL]["score"]["mean"] < pass_mark else []
-    if CONTROL not in methods:
+    if not (control := methods.get(CONTROL)):
         reasons.append("the run lacks the controls, a lossless cache and a deliberately bad one")
-    elif not reasons and methods[CONTROL]["change"]["high"] >= 0:
+    # On a few prompts the interval has little or no width, so the sign test must agree.
+    elif not reasons and (control["change"]["high"] >= 0 or control.get("signs", {}).get("p", 0) > 0.05):
         reasons.append(f"{CONTROL}, a deliberately bad cache, is not clearly worse than the plain one")
     return ", and ".join(reasons) or None
