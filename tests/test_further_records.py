@@ -163,8 +163,11 @@ def test_a_recall_record_on_the_papers_data_decides_figure_5(root):
     assert (found.verdict, found.scope) == (REPRODUCED, "on the paper's data")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in OURS if "methods" in OURS[name]["settings"]])
+def sweep(names, sample):
+    return [name if name == sample else pytest.param(name, marks=pytest.mark.sweep) for name in names]
+
+
+@pytest.mark.parametrize("name", sweep([x for x in OURS if "methods" in OURS[x]["settings"]], "longbench"))
 def test_no_missing_method_stops_the_scoreboard(tmp_path, name):
     (tmp_path / "book/results").mkdir(parents=True)
     for method in set(OURS[name]["settings"]["methods"]) - {"full"}:
@@ -201,8 +204,7 @@ def test_every_experiment_has_a_chapter_that_draws_its_further_records(monkeypat
     assert drawn == set(EXPERIMENTS)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", sweep(OURS, "speed"))
 def test_a_chapter_draws_a_further_record_and_otherwise_nothing(root, shown, name):
     drop(root, on_gpu("trellis" if name == "recall" else "recall"), "of-another-experiment")
     further.further_records(name)

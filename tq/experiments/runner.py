@@ -108,6 +108,14 @@ def open_run(folder: str | Path, data: Path | None = None) -> Result:
     return result if written.exists() and "unfinished" not in read_json(written) else result | UNFINISHED
 
 
+def check_run(folder: Path, name: str, scale: str, flags: dict[str, Any]) -> None:
+    """Raise what going on in this folder would, as far as that can be told without the data or the device."""
+    if (folder / "run.json").exists():
+        values = settings_for(name, scale, flags)
+        experiment = find(name)(Settings(**values))
+        _claim(folder, experiment, Store(folder).held | published(values), _sources(experiment.settings))
+
+
 def _sources(settings: Settings) -> dict[str, Any]:
     """What an example depends on that no setting shows: the code of its methods, and a folder's weights."""
     sources: dict[str, Any] = dict(source_checksums(settings.methods))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tq.course.reproduce import drive, needs
+from tq.course.reproduce import job, needs
 
 CARDS = {"Tesla T4": 14.7, "NVIDIA L4": 22.0, "A100 40GB": 39.4, "A100 80GB": 79.2}
 
@@ -42,19 +42,21 @@ def colab(monkeypatch, tmp_path):
     module = SimpleNamespace(mount=mount, flush_and_unmount=flush_and_unmount)
     monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(drive=module))
     monkeypatch.setitem(sys.modules, "google.colab.drive", module)
-    monkeypatch.setattr(drive, "MOUNT", point)
+    monkeypatch.setattr(job, "DRIVE", point)
     return SimpleNamespace(files=cloud / "MyDrive", calls=calls)
 
 
 @pytest.fixture
 def card(monkeypatch):
     """Give the session this card, or None."""
-    for module in ("runner", "harness.settings"):
-        monkeypatch.setattr(f"tq.experiments.{module}.checked_device", str)
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
 
     def insert(name):
         properties = SimpleNamespace(total_memory=int(CARDS.get(name, 0) * 2**30))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: name is not None)
+        monkeypatch.setattr(
+            torch.accelerator, "current_accelerator", lambda **_: name and torch.device("cuda")
+        )
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5) if "T4" in name else (8, 0))

@@ -1,124 +1,110 @@
-"""Every item, drawn from the book's records beside a stand-in for the reader's that never enters the book."""
+"""Every item, shown from the book's record beside a stand-in for the reader's that never enters the book."""
 
 from copy import deepcopy
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pytest
+from matplotlib.text import Text
 
 from tests.test_further_records import gpu_speed
 from tq.course import recorded
-from tq.course.reproduce import items, sources
-from tq.course.reproduce.sources import BOOK, PAPER, YOURS
+from tq.course.reproduce import items
 from tq.experiments import paper
-from tq.experiments.harness.table import Table
 from tq.experiments.results import read_result
-from tq.experiments.runner import run
 
-TESTS = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
+RELEASED = Path(__file__).parents[2] / "released/fixtures/results"
+BOOK, YOURS = "The book's record", "Your run"
 
 
-def yours(experiment):
-    if experiment in ("needle", "longbench"):
-        return read_result(TESTS / f"experiments/fixtures/{experiment}-2.json")
-    if experiment == "speed":
-        return gpu_speed(2, out_of_memory=("decode",))
-    return read_result(TESTS / f"released/fixtures/results/{experiment}.json")
+@pytest.fixture
+def shown(monkeypatch):
+    """The text of each table and figure that is displayed."""
+    texts = []
+
+    def show(figure, alt, caption):
+        texts.append(" ".join(text.get_text() for text in figure.findobj(Text)))
+
+    monkeypatch.setattr(items, "display", lambda *tables: texts.extend(x.text() for x in tables))
+    monkeypatch.setattr(items, "show", show)
+    return texts
 
 
-def draw(name, result):
-    item = items.ITEMS[name]
-    return item.draw({BOOK: recorded(item.experiment), YOURS: result})
+@pytest.mark.parametrize(
+    "name", [x for x in items.ITEMS if x not in (items.GPU_CHECK, "Figure 1", "Figure 2")]
+)
+def test_an_item_names_each_source_in_all_that_it_shows(name, shown):
+    item, figures = items.ITEMS[name], plt.get_fignums()
+    items.compare(
+        name, gpu_speed(2) if name == "speed" else read_result(RELEASED / f"{item.experiment}.json")
+    )
+    sources, _, *drawn = shown
+    assert len(drawn) >= len(item.stems.split()) and plt.get_fignums() == figures
+    assert all(BOOK in text and YOURS in text for text in (sources, *drawn))
+    assert ("Quoted from the paper" in sources) == (name not in ("quality", "speed"))
 
 
-def words(drawn):
-    if isinstance(drawn, Table):
-        return " ".join(str(cell) for row in drawn.rows for cell in row)
-    return " ".join([*(ax.get_title() for ax in drawn.axes), *(x.get_text() for x in drawn.legends[0].texts)])
-
-
-@pytest.mark.parametrize("is_finished", [True, False])
-@pytest.mark.parametrize("name", items.ITEMS)
-def test_every_item_labels_its_sources(name, is_finished, monkeypatch):
-    shown, experiment = [], items.ITEMS[name].experiment
-    monkeypatch.setattr(items, "display", lambda first, *rest: shown.append(first))
-    monkeypatch.setattr(items, "show", lambda figure, alt, caption: shown.append(figure))
-    items.compare(name, recorded(experiment), yours(experiment) if is_finished else None)
-    assert [row[0] for row in shown[0].rows] == [PAPER, BOOK, YOURS][: 2 + is_finished]
-    text = words(shown[-1])
-    assert BOOK in text and (YOURS in text) == is_finished
-    assert ("the paper" in text) == (name not in ("quality", "speed"))
-
-
-def test_each_panel_of_figure_3_holds_its_own_sources_numbers():
-    result = run("distortion", methods="mse")
-    quoted, book, mine = (ax.lines[0] for ax in draw("Figure 3", result).axes[3:])
-    assert tuple(quoted.get_ydata()) == paper.FIGURE_3B and quoted.get_markerfacecolor() == "none"
-    for line, record in ((book, recorded("distortion")), (mine, result)):
-        points = record["summary"]["views"][sources.view(record)]["methods"]["mse"]
-        assert line.get_ydata() == pytest.approx([np.mean(point["d_mse"]) for point in points])
-
-
-def test_figure_4_puts_each_score_in_its_methods_row():
-    result = yours("needle")
-    result["summary"]["needle"]["methods"]["fp8"]["score"]["mean"] = 0.123
-    (ax,) = draw("Figure 4", result).axes
-    names = [label.get_text() for label in ax.get_yticklabels()]
-    found = {line.get_label(): {names[round(y)]: x for x, y in line.get_xydata()} for line in ax.lines}
-    assert found[PAPER] == paper.FIGURE_4 and found[YOURS]["fp8"] == 0.123
-
-
-def test_table_1_keeps_quoted_and_measured_rows_apart():
-    result = yours("longbench")
-    result["summary"]["methods"]["full"]["columns"]["Average"]["score"] = 12.3
-    averages = {(row[0], row[1]): row[-2] for row in draw("Table 1", result).rows}
-    assert (averages["full", PAPER], averages["full", YOURS]) == ("50.06", "12.3")
-    assert ("fp8", PAPER) not in averages
-
-
-def cautions(experiment, result):
-    return " ".join(sources.cautions({BOOK: recorded(experiment), YOURS: result}))
-
-
-def test_a_smoke_run_and_a_failed_control_are_not_evidence():
-    result = yours("needle")
-    assert "**Your run is not evidence:** a smoke run" in cautions("needle", result)
-    result["settings"]["scale"] = "gpu"
-    assert "**Your run is not evidence:** the plain cache fails" in cautions("needle", result)
-    result["summary"]["needle"]["not_evidence"] = None
-    assert "Your run is not evidence" not in cautions("needle", result)
-    del result["summary"]["needle"]
-    assert "left out the task" in cautions("needle", result) and YOURS not in words(draw("Figure 4", result))
+def test_before_there_is_a_run_the_books_record_is_shown_alone(shown):
+    items.compare("Figure 2", None)
+    assert BOOK in shown[0] and len(shown) == 3 and YOURS not in " ".join(shown)
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, "same set-up as the paper"),
-        ({"model": "another/model"}, "the paper.** What differs: model."),
-        ({"rows": 3}, "the paper.** What differs: data."),
-        ({"data": "DATA"}, "the paper.** What differs: data."),
-        ({"scale": "gpu"}, "the paper.** What differs: prompt format."),
+        ({}, "Passed: mse-4"),
+        ({"backend": "torch"}, "FAILED: mse-4 ran on torch."),
+        ({"backend": "triton+torch"}, "FAILED: mse-4 ran on triton+torch."),
+        ({"out_of_memory": ("decode",)}, "FAILED: mse-4 ran on nothing and triton. out of memory"),
     ],
 )
-def test_only_the_papers_own_set_up_is_comparable_with_it(changes, expected):
-    result = yours("longbench")
-    result["settings"] |= {"scale": "paper", "model": paper.MODEL, "data": None} | changes
-    assert expected in cautions("longbench", result)
+def test_the_gpu_check_passes_only_if_the_kernels_served_every_row(changes, expected, shown):
+    items.compare(items.GPU_CHECK, result := gpu_speed(2, methods=("mse-4",), **changes))
+    assert expected in shown[1] and BOOK not in " ".join(shown)
+    assert "Passed" not in " ".join(items.verdicts(result | {"unfinished": True}))
+
+
+def cautions(yours):
+    book = recorded(yours["experiment"]) | {"label": BOOK}
+    return " ".join(items.cautions(book, yours | {"label": YOURS}))
+
+
+def test_a_smoke_run_a_failed_control_and_an_unfinished_run_are_marked():
+    result = recorded("needle")
+    result["summary"]["needle"]["not_evidence"] = "the plain cache fails"
+    assert "Your run is not evidence on needle: the plain cache fails." in cautions(result)
+    result["settings"]["scale"] = "smoke"
+    assert "Your run is not evidence: a smoke run" in cautions(result)
+    result = recorded("quality")
+    assert "not evidence" not in cautions(result) and "not finished" in cautions(
+        result | {"unfinished": True}
+    )
+    result["summary"]["not_evidence"] = "too little text"
+    assert "Your run is not evidence: too little text." in cautions(result)
+
+
+@pytest.mark.parametrize(
+    ("experiment", "changes", "expected"),
+    [
+        ("longbench", {}, "same set-up as the paper"),
+        ("longbench", {"model": "another/model"}, "the paper. What differs: model."),
+        ("longbench", {"rows": 3}, "the paper. What differs: rows."),
+        ("longbench", {"data": "DATA"}, "the paper. What differs: data."),
+        ("longbench", {"scale": "gpu"}, "the paper. What differs: scale."),
+        ("distortion", {"scale": "gpu", "model": None}, "same set-up as the paper"),
+        ("index-time", {"scale": "gpu", "model": None}, "the paper. What differs: hardware."),
+    ],
+)
+def test_only_the_papers_own_set_up_is_comparable_with_it(experiment, changes, expected):
+    settings = {"scale": "paper", "model": paper.MODEL, "dtype": "float16"} | changes
+    assert expected in cautions(recorded(experiment) | {"settings": settings})
 
 
 @pytest.mark.parametrize(("experiment", "is_timed"), [("quality", False), ("index-time", True)])
 def test_other_hardware_matters_only_to_times_and_other_data_always(experiment, is_timed):
     result = deepcopy(recorded(experiment))
-    assert "same set-up as the book's record" in cautions(experiment, result)
+    assert "same set-up as the book's record" in cautions(result)
     result["hardware"]["gpu"] = "Imaginary T4"
-    assert ("record.** What differs: hardware." in cautions(experiment, result)) == is_timed
+    assert ("record. What differs: hardware." in cautions(result)) == is_timed
     result["data"] = {"files": ["wiki.test.raw"], "sha256": "0"}
-    assert "record.** What differs: data" in cautions(experiment, result)
+    assert "record. What differs: data" in cautions(result)

@@ -1,26 +1,29 @@
 """The notebook's steps across sessions: kills, other cards, and a stand-in for Colab's Drive."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import nbformat
 import pytest
 
 from tq.course.reproduce import Job, needs
 from tq.course.reproduce import job as steps
-from tq.course.reproduce.items import ITEMS
+from tq.course.reproduce.items import GPU_CHECK, ITEMS
 from tq.experiments import __main__ as command_line
 from tq.experiments import runner
 from tq.experiments.experiment import find
 from tq.experiments.harness.settings import SCALES
 from tq.experiments.results import read_result
 
-ROOT = Path(__file__).parents[3]
+ROOT, FIXTURES = Path(__file__).parents[3], Path(__file__).with_name("fixtures")
+CELLS = nbformat.read(ROOT / "notebooks/reproduce_it_yourself.ipynb", 4).cells
 # A reader's method that kills its process once four examples are saved, and spares it the slow figures.
 FRAIL = """
 import os, signal, sys, torch
@@ -28,7 +31,7 @@ from pathlib import Path
 
 if "--out" in sys.argv:
     from tq.experiments.distortion import Distortion
-    Distortion.figures = staticmethod(lambda result: {})
+    Distortion.figures = classmethod(lambda cls, *results: {})
 
 class Half:
     def __init__(self, dim, seed):
@@ -63,6 +66,10 @@ def frail(monkeypatch):
     sys.modules.pop("frail", None)
 
 
+class Letter(NamedTuple):
+    letter: str
+
+
 @pytest.fixture
 def session(colab, card, said, monkeypatch):
     """Run all on a card, with the real runner and folder but made-up examples. It is cut off after two."""
@@ -74,20 +81,21 @@ def session(colab, card, said, monkeypatch):
         def compute(self, example):
             if len(computed) == 2:
                 raise KeyboardInterrupt
-            computed.append(example)
-            return {"score": dict.fromkeys(getattr(self, "methods", ()), 1)}
+            computed.append(example.letter)
 
-        def follow(words, run, say):
-            run.examples = 9
-            run.write()
+        def follow(self, words):
             assert command_line.main(words[3:]) == 130
 
-        kind = find(job.choice.experiment)
-        monkeypatch.setattr(kind, "inputs", lambda self: [])
-        monkeypatch.setattr(kind, "prepare", lambda self: None)
-        monkeypatch.setattr(kind, "examples", lambda self: list("abcdefghi"))
-        monkeypatch.setattr(kind, "compute", compute)
-        monkeypatch.setattr(steps, "_follow", follow)
+        fakes = {
+            "Example": Letter,
+            "compute": compute,
+            "examples": lambda self: list(map(Letter, "abcdefghi")),
+        }
+        fakes |= {"inputs": lambda self: [], "prepare": lambda self: None}
+        fakes |= {"is_finished": lambda self, value: True, "summarise": lambda self, computed: {}}
+        for attribute, fake in fakes.items():
+            monkeypatch.setattr(find(job.current.experiment), attribute, fake)
+        monkeypatch.setattr(Job, "_follow", follow)
         monkeypatch.setattr(needs, "missing", lambda *arguments: [])
         plan = job.plan().markdown()
         job.run()
@@ -101,8 +109,8 @@ def test_a_killed_run_says_how_far_it_is_and_goes_on_to_the_same_result(colab, f
     Path("kill").touch()
     with pytest.raises(RuntimeError, match="signal 9"):
         Job(**frail).run()
-    assert said[-1] == "The run is not finished: 4 of 10 examples saved. Run all goes on from there."
-    assert any(text.startswith("Fetching and loading") for text in said)
+    assert said[-1] == "This run: 4 of 10 examples saved. Run all goes on."
+    assert any(text.startswith("After 0.") for text in said)
     lost, *kept = colab.files.glob("course/week 3/distortion-smoke-*/cpu-*/examples/*.json")
     lost.write_bytes(b"")  # Its upload was cut short.
     stamps = [path.stat().st_mtime_ns for path in kept]
@@ -112,14 +120,16 @@ def test_a_killed_run_says_how_far_it_is_and_goes_on_to_the_same_result(colab, f
     job = Job(**frail)
     assert "Begun on a CPU: 4 of 10 examples saved" in job.plan().markdown()
     job.run()
-    assert said[-1] == "The run is finished." and [path.stat().st_mtime_ns for path in kept] == stamps
+    assert said[-1] == "This run: finished." and [path.stat().st_mtime_ns for path in kept] == stamps
     unbroken = runner.run("distortion", methods="frail:Half")
     assert read_result(job.current.record)["summary"] == unbroken["summary"]
 
     job.keep()
-    place = capsys.readouterr().out.splitlines()[-2].removeprefix("Your record is My Drive/")
+    place = capsys.readouterr().out.splitlines()[-2].removeprefix("Your record is MyDrive/")
     assert (colab.files / place).is_file() and colab.calls == ["mount", "flush"]
-    assert "finished" in job.plan().markdown() and "Time" not in job.plan().markdown()  # It mounts again.
+    assert (
+        "finished" in job.plan().markdown() and "Estimated time" not in job.plan().markdown()
+    )  # It mounts again.
     assert Job(**frail | {"item": "Figure 1"}).current.is_finished
     Path("frail.py").write_text(FRAIL + "# An edit.")
     assert not Job(**frail).current.saved
@@ -130,7 +140,7 @@ def test_a_killed_run_says_how_far_it_is_and_goes_on_to_the_same_result(colab, f
     [
         ("Figure 4", "Tesla T4", "A100 80GB"),
         ("Table 1", "Tesla T4", "NVIDIA L4"),
-        ("quality", "A100 80GB", "A100 40GB"),
+        ("quality", "A100 40GB", "NVIDIA L4"),
         ("Figure 3", "A100 80GB", "Tesla T4"),
         ("speed", "Tesla T4", "Tesla T4"),
     ],
@@ -145,8 +155,8 @@ def test_another_card_goes_on_with_the_first_cards_settings(session, item, first
 @pytest.mark.parametrize(
     ("item", "first", "reason"),
     [
-        ("Figure 4", "A100 40GB", "more memory"),
-        ("Table 1", "NVIDIA L4", "more memory"),
+        ("Figure 4", "A100 80GB", "more memory"),
+        ("Table 1", "NVIDIA L4", "bfloat16"),
         ("speed", "NVIDIA L4", "mixed"),
     ],
 )
@@ -158,15 +168,16 @@ def test_a_card_that_cannot_go_on_begins_its_own_run_and_both_are_kept(session, 
     assert session(first, item).computed == "cd"
 
 
-def test_a_session_with_no_gpu_reports_on_the_run_and_draws_the_other_two_sources(session, said, monkeypatch):
+def test_a_session_with_no_gpu_reports_on_the_run_and_draws_what_it_has(session, said, monkeypatch):
     session("Tesla T4", "Figure 4")
     after, drawn = session(None, "Figure 4"), []
-    monkeypatch.setattr(steps, "compare", lambda item, book, yours: drawn.append((book["experiment"], yours)))
+    monkeypatch.setattr(steps.items, "compare", lambda item, yours: drawn.append(yours))
     after.job.compare()
-    assert after.computed == "" and drawn == [("needle", None)]
-    assert said[-1].startswith("The run is not finished: 2 of 9 examples saved. There is no GPU now.")
-    with pytest.raises(ValueError, match="needs a GPU"):
-        Job("Table 1", "gpu", folder="tq")
+    assert after.computed == "" and drawn[0]["unfinished"] and drawn[0]["hardware"]["gpu"] == "Tesla T4"
+    assert said[-1].startswith("This run: 2 of 9 examples saved. There is no GPU now.")
+    for form in (("Table 1", "gpu"), (GPU_CHECK, "auto")):
+        with pytest.raises(ValueError, match="needs a GPU"):
+            Job(*form, folder="tq")
 
 
 def test_each_choice_has_its_own_folder(session):
@@ -176,25 +187,44 @@ def test_each_choice_has_its_own_folder(session):
 
 
 def test_a_pinned_folder_is_found_and_read(colab, card):
-    shutil.copytree(Path(__file__).with_name("fixtures"), colab.files / "tq")
+    shutil.copytree(FIXTURES, colab.files / "tq")
     card("A100 80GB")
     run = Job("Table 1", folder="tq").current
-    assert run.progress == "1 of 156 examples saved" and run.machine == "Tesla T4"
+    assert run.progress == "1 of 156 examples saved" and run.hardware["gpu"] == "Tesla T4"
     assert (run.settings["rows"], run.settings["dtype"]) == (12, "float16")
-    began = next(colab.files.rglob("began.json"))
-    began.write_text(json.dumps(read_result(began) | {"format": 2}))
+    began = run.folder / "began.json"
+    began.write_text(json.dumps(json.loads(began.read_text()) | {"format": 99}))
     with pytest.raises(ValueError, match="update tq"):
         Job("Table 1", folder="tq")
 
 
+def test_a_run_that_the_first_release_began_goes_on_or_is_left_with_the_reason(colab, said, monkeypatch):
+    shutil.copytree(FIXTURES, colab.files / "tq")
+    form, kind = ("Figure 3", "smoke", "", "mse", "--seed 1", "tq"), find("distortion")
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "obstacle", lambda self, held: "the sums have changed")
+        refused = Job(*form)
+    assert "left as it is: it cannot go on, since the sums have changed." in refused.plan().markdown()
+    assert not refused.current.folder.exists()
+
+    job = Job(*form)
+    assert job.current.progress == "3 of 10 examples saved"
+    computed, compute = [], kind.compute
+    monkeypatch.setattr(kind, "compute", lambda self, example: computed.append(1) or compute(self, example))
+    monkeypatch.setattr(kind, "figures", lambda *results: {})
+    monkeypatch.setattr(Job, "_follow", lambda self, words: command_line.main(words[3:]))
+    job.run()
+    assert len(computed) == 7 and job.current.is_finished
+
+
 def test_the_scale_auto_and_where_runs_are_kept_off_colab(card, monkeypatch):
     smoke = Job("Figure 3", folder="tq")
-    assert smoke.choice.scale == "smoke" and not smoke.is_kept
+    assert smoke.scale == "smoke" and not smoke.is_kept
     card("Tesla T4")
     assert Job("Figure 3", folder="tq").current.folder.parts[:2] == ("runs", "tq")
-    assert Job("Figure 3").choice.scale == "gpu"
+    assert Job("Figure 3").scale == "gpu"
     monkeypatch.setenv("TQ_AUTO_SCALE", "smoke")
-    assert Job("Figure 3").choice.scale == "smoke"
+    assert Job("Figure 3").scale == "smoke"
 
 
 def test_with_no_folder_drive_is_left_alone(colab):
@@ -207,8 +237,8 @@ def test_with_no_folder_drive_is_left_alone(colab):
 @pytest.mark.parametrize(
     ("form", "message"),
     [
-        ({"item": "Figure 6"}, "no item"),
-        ({"scale": "huge"}, "scale must be"),
+        ({"item": "Figure 6"}, "the items are"),
+        ({"scale": "huge"}, "the scales"),
         ({"folder": "../up"}, "folder must be"),
         ({"flags": "--out elsewhere"}, "fields of their own"),
         ({"flags": "; echo hello"}, "unrecognized arguments"),
@@ -222,10 +252,15 @@ def test_a_bad_form_is_refused_with_its_cause(form, message):
         Job(**{"item": "Figure 3"} | form)
 
 
-def test_the_commands_refusal_reaches_the_reader(said):
-    words = [sys.executable, "-c", "raise SystemExit('a notice\\nerror: it will not fit')"]
+def following(program, update=print):
+    job = Job("Figure 3")
+    job._line = SimpleNamespace(update=update)
+    job._follow([sys.executable, "-c", program])
+
+
+def test_the_commands_refusal_reaches_the_reader():
     with pytest.raises(RuntimeError, match="^The run stopped.\nerror: it will not fit$"):
-        steps._follow(words, Job("Figure 3").current, said.append)
+        following("raise SystemExit('a notice\\nerror: it will not fit')")
 
 
 def test_an_interrupt_ends_the_command(monkeypatch):
@@ -234,23 +269,22 @@ def test_an_interrupt_ends_the_command(monkeypatch):
     def interrupt(text):
         raise KeyboardInterrupt
 
-    run = Job("Figure 3").current
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
     with pytest.raises(KeyboardInterrupt):
-        steps._follow([sys.executable, "-c", "import time; time.sleep(60)"], run, interrupt)
-    assert started[0].poll() == -9
+        following("import time; time.sleep(60)", interrupt)
+    assert started[-1].wait(10) == -9
 
 
 @pytest.mark.parametrize("scale", SCALES)
-@pytest.mark.parametrize("item", ITEMS)
+@pytest.mark.parametrize("item", [item for item in ITEMS if item != GPU_CHECK])
 def test_every_plan_names_its_command_downloads_and_time(card, item, scale, capsys):
     card("Tesla T4")
     plan = dict(Job(item, scale).plan().rows)
     assert shlex.split(capsys.readouterr().out)[3:6] == [ITEMS[item].experiment, "--scale", scale]
     has_no_data = scale == "smoke" or item == "speed" or (item, scale) == ("Table 2", "small")
-    assert (plan["Data to download"] == "None") == has_no_data and plan["Time"]
+    assert (plan["Data to download"] == "None") == has_no_data and plan["Estimated time"]
     if (item, scale) == ("Figure 3", "gpu"):
-        assert plan["Data to download"].startswith("1.10 GB")
+        assert plan["Data to download"].startswith("1,102 MB")
 
 
 @pytest.mark.parametrize(
@@ -258,7 +292,7 @@ def test_every_plan_names_its_command_downloads_and_time(card, item, scale, caps
     [
         ("Figure 3", {"scale": "smoke"}, []),
         ("Figure 4", {}, []),
-        ("speed", {}, []),
+        (GPU_CHECK, {}, []),
         ("Table 1", {}, ["rapidfuzz", "rouge"]),
         ("Figure 5", {}, ["faiss-cpu", "h5py", "pyarrow", "turbovec"]),
         ("Table 2", {"scale": "small", "methods": "mse,pq"}, ["faiss-cpu"]),
@@ -267,11 +301,8 @@ def test_every_plan_names_its_command_downloads_and_time(card, item, scale, caps
 )
 def test_only_the_packages_that_a_choice_needs_are_asked_for(card, monkeypatch, item, form, expected):
     card("Tesla T4")
-    choice = Job(item, **form).choice
-    monkeypatch.setattr(needs, "_version", lambda package: None)
-    assert [
-        line.partition(">=")[0] for line in needs.missing(choice.experiment, choice.here()[0])
-    ] == expected
+    monkeypatch.setattr(needs.metadata, "distributions", lambda name: [])
+    assert dict(Job(item, **form).plan().rows)["Packages to install"] == (", ".join(expected) or "None")
 
 
 def test_pip_may_not_replace_numpy(monkeypatch):
@@ -282,7 +313,22 @@ def test_pip_may_not_replace_numpy(monkeypatch):
 
 
 def test_the_form_offers_every_item_and_scale():
-    cells = nbformat.read(ROOT / "notebooks/reproduce_it_yourself.ipynb", 4).cells
-    (form,) = [cell.source for cell in cells if "# @param" in cell.source]
+    (form,) = [cell.source for cell in CELLS if "# @param" in cell.source]
     items, scales = (json.loads(line.partition("# @param")[2]) for line in form.splitlines()[1:3])
     assert items == list(ITEMS) and set(scales) == {"auto", *SCALES}
+
+
+@pytest.mark.parametrize("scale", ["smoke", "gpu"])
+def test_the_notebooks_examples_work_with_their_items(card, scale):
+    card("Tesla T4")
+    (text,) = [cell.source for cell in CELLS if "| Methods to try |" in cell.source]
+    rows = re.findall(r"(?m)^\| ([^|]+) \|.*\| `(.+)` \| `(--.+)` \|$", text)
+    assert {item for names, *_ in rows for item in names.split(", ")} == set(ITEMS)
+    for names, methods, flags in rows:
+        for item in names.split(", "):
+            assert Job(item, scale, methods=methods, flags=flags).plan()
+
+
+def test_a_misspelt_method_is_refused_by_the_plan():
+    with pytest.raises(ValueError, match="mes"):
+        Job("Figure 3", methods="mes").plan()
