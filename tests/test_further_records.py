@@ -106,6 +106,7 @@ def test_a_needle_record_at_the_papers_scale_decides_figure_4(root):
     for name, score in FIGURE_4.items():
         methods[name]["score"]["mean"] = score
     methods["paper-3.5"]["change"]["mean"] = 0
+    result["summary"]["needle"]["not_evidence"] = None  # The released record was made without controls.
     drop(root, result)
     assert finding("figure_4_pattern", root).verdict == NOT_RUN  # The released record lacks the controls.
     result["summary"]["needle"]["not_evidence"] = None
@@ -212,4 +213,4 @@ def test_a_chapter_draws_a_further_record_and_otherwise_nothing(root, shown, nam
     drop(root, gpu_speed(2) if name == "speed" else on_gpu(name))
     further.further_records(name)
     assert "mine.json" in shown[0] and "Imaginary T4" in shown[0]
-    assert shown[1].startswith("The figure") and shown[-1].startswith("|")
+    assert shown[1].startswith("|" if name == "index-time" else "The figure") and shown[-1].startswith("|")

@@ -100,7 +100,7 @@ def cautions(book: Result, yours: Result | None = None) -> Iterator[str]:
         theirs = published(kind.defaults("paper")) | {"dtype": mine.get("dtype")}
         # Where there is no model to replace, the `gpu` scale is the paper's unless it changes a flag.
         theirs["scale"] = "gpu" if mine["scale"] == "gpu" and theirs.get("model") != paper.MODEL else "paper"
-        others["the paper"] = (theirs, bool(mine.get("data")), True)
+        others["the paper"] = (theirs, bool(mine.get("data")) or mine["scale"] in ("smoke", "small"), True)
     for other, (settings, data, hardware) in others.items():
         differs = [x for x in ("scale", *FLAGS) if x not in INCIDENTAL and mine.get(x) != settings.get(x)]
         if differs := differs + ["data"] * data + ["hardware"] * (hardware and kind.timed):
@@ -111,7 +111,7 @@ def cautions(book: Result, yours: Result | None = None) -> Iterator[str]:
 
 def verdicts(result: Result) -> Iterator[str]:
     """Whether each method ran on the GPU's kernels, which launch only once they have agreed with PyTorch."""
-    rows = [row for task in result["summary"].values() for row in task]
+    rows = [row for task in ("step", "decode") for row in result["summary"].get(task, ())]
     for method in result["settings"]["methods"]:
         failures = {why for row in rows for x, why in row.get("failed", {}).items() if x in (method, "all")}
         backends = {row.get("backends", {}).get(method, "nothing") for row in rows}

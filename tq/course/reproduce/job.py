@@ -89,9 +89,7 @@ class Job:
         return (DRIVE / "MyDrive" if self.on_colab else Path("runs")) / self.folder
 
     def _place(self, path: Path) -> str:
-        return (
-            str(path).removeprefix(f"{DRIVE}/") if self.is_kept else "in a temporary folder, and is not kept"
-        )
+        return str(path).removeprefix(f"{DRIVE}/") if self.is_kept else "A temporary one"
 
     def _settings(self) -> Settings:
         return Settings(**settings_for(self.current.experiment, self.scale, self.current.flags(self.given)))
@@ -106,7 +104,7 @@ class Job:
     def plan(self) -> Table:
         """What will be run, downloaded and installed, for how long, and what earlier sessions have left."""
         self._root()
-        name, rows = self.current.experiment, [["The run is", self._place(self.current.folder)]]
+        name, rows = self.current.experiment, [["Folder", self._place(self.current.folder)]]
         for run, reason in self.held:
             began = f"Begun on {run.hardware['gpu'] or 'a CPU'}: {run.progress}."
             why = f" It is left as it is: {reason}." if reason else ""
@@ -148,22 +146,20 @@ class Job:
         with (log := Path(self._temporary.name, "log")).open("wb") as file:
             process, start = subprocess.Popen(words, stdout=file, stderr=file), time.monotonic()
         try:
-            while process.poll() is None:
+            while True:
+                status, lines = process.poll(), log.read_text(errors="replace").strip().splitlines() or [""]
+                if status is not None:
+                    break
+                so_far = f"After {(time.monotonic() - start) / 60:.1f} minutes: {self.current.progress}."
+                self._line.update(Pretty(f"{so_far}\n{lines[-1]}"))
                 time.sleep(1)
-                lines = log.read_text(errors="replace").strip().splitlines() or [""]
-                minutes = (time.monotonic() - start) / 60
-                self._line.update(
-                    Pretty(f"After {minutes:.1f} minutes: {self.current.progress}.\n{lines[-1]}")
-                )
         finally:
             process.kill()  # A run's folder is safe against a kill at any moment.
-        if (status := process.wait()) < 0:
+        if status < 0:
             raise RuntimeError(f"The run was ended by signal {-status}. 9 often means too little RAM.")
         if status:
-            lines = log.read_text(errors="replace").strip().splitlines()[-20:]
-            raise RuntimeError(
-                "\n".join(["The run stopped.", *([x for x in lines if x[:6] == "error:"] or lines)])
-            )
+            cause = lines[-1:] if lines[-1].startswith("error:") else lines[-20:]
+            raise RuntimeError("\n".join(["The run stopped.", *cause]))
 
     def compare(self) -> None:
         """Show the result, or as much of it as is saved, beside the paper's numbers and the book's."""
@@ -178,11 +174,10 @@ class Job:
     def keep(self) -> None:
         """Say where the record is. On Colab, wait until Drive has everything, which takes unmounting it."""
         self._root()
-        print(
-            f"Your record is {self._place(self.current.record)}"
-            if self.current.is_finished
-            else self._status()
-        )
-        if self.is_kept and self.on_colab:
+        if not self.is_kept:
+            return print("This run was in a temporary folder, so its record is not kept.")
+        run = self.current
+        print(f"Your record is {self._place(run.record)}" if run.is_finished else self._status())
+        if self.on_colab:
             import_module("google.colab.drive").flush_and_unmount()
             print("Drive has every file, and the session can be closed.")

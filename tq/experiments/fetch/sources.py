@@ -20,7 +20,7 @@ class File(NamedTuple):
     sha256: str
     size: int = 0  # The bytes of a download.
     url: str = ""
-    hub: dict[str, str] | None = None  # The arguments of `huggingface_hub.hf_hub_download`.
+    hub: dict[str, Any] | None = None  # The arguments of `huggingface_hub.hf_hub_download`.
     inputs: Sequence[str] = ()
     convert: str = ""  # A function of conversions.py, which is given `arguments` and then the inputs' paths.
     arguments: Sequence[Any] = ()
