@@ -57,7 +57,8 @@ test-package: setup
 # Besides the notebooks, these run under Colab's versions. They use what differs most there.
 COLAB_KV := tests/kv/test_transformers.py
 COLAB_TESTS = $(COLAB_KV) tests/kernels/test_compiles_for_colab.py tests/course/test_playground.py \
-	tests/experiments/data
+	tests/experiments/data \
+	tests/experiments/test_speed.py::test_the_command_needs_no_network_and_only_the_packages_of_a_bare_gpu_machine
 COLAB_PYTEST := env -u PYTHONPATH $(ONE_THREAD) $(COLAB)/python -m pytest $(NBVAL)
 # The sync removes the tq of the last run. With no index, the set-up cell fails if it needs any other package.
 test-colab: setup .venv-colab/python.stamp

@@ -2,18 +2,15 @@ import json
 import re
 import shutil
 import subprocess
-import sys
-from importlib.metadata import PackageNotFoundError, distribution, packages_distributions
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from book.verdicts.deployment import slower
 from book.verdicts.evidence import Evidence, Missing
+from tests.device.bare import bare_python
 from tests.device.pretend_gpu import pretend_gpu
 from tests.tiny import tiny_model
 from tq.course import recorded
@@ -200,29 +197,10 @@ def test_a_gpus_run_outlives_failures_and_its_unfinished_record_goes_into_the_bo
     assert rows[0] == short and [row["failed"] for row in rows[1:]] == [{}, {}]
 
 
-def required_by(names):
-    """These packages, and all that they require."""
-    found, waiting = set(), list(names)
-    while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in found:
-            found.add(name)
-            try:
-                needs = map(Requirement, distribution(name).requires or ())
-            except PackageNotFoundError:
-                continue
-            waiting += [x.name for x in needs if not x.marker or x.marker.evaluate({"extra": ""})]
-    return found
-
-
 @pytest.mark.slow
 def test_the_command_needs_no_network_and_only_the_packages_of_a_bare_gpu_machine(tmp_path):
-    allowed = required_by(["torch", "triton", "transformers", "numba", "numpy", "scipy", "matplotlib"])
-    owners = {module: set(map(canonicalize_name, x)) for module, x in packages_distributions().items()}
-    hidden = [module for module, names in owners.items() if not names & allowed and module != "tq"]
-    assert "pytest" in hidden
-    program = f"""
+    program = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(set({hidden}) - set(sys.modules)))
 def refuse(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo"):
         sys.exit("it used the network")
@@ -230,7 +208,7 @@ sys.addaudithook(refuse)
 runpy.run_module("tq.experiments", run_name="__main__")
 """
     flags = ["--scale", "smoke", "--device", "cpu", "--methods", "mse-4,book-3,fast-3", "--out", tmp_path]
-    subprocess.run([sys.executable, "-c", program, "speed", *flags], cwd=ROOT, check=True)
+    subprocess.run([bare_python(tmp_path / "venv"), "-c", program, "speed", *flags], cwd=ROOT, check=True)
     rows = read_result(tmp_path / "speed.json")["summary"]["decode"]
     assert set(rows[0]["backends"].values()) == {"numba"} and (tmp_path / "speed.png").exists()
 

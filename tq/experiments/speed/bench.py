@@ -108,7 +108,7 @@ class Bench:
         AttentionInterface.register("tq-timed", attend)
         AttentionMaskInterface.register("tq-timed", sdpa_mask)
         self.model.set_attn_implementation("tq-timed")
-        ids = torch.randint(16, shape, device=self.device)  # Any vocabulary has these.
+        ids = (torch.arange(shape[1], device=self.device) % 16).repeat(shape[0], 1)
         argument = cache_argument(self.model, cache)
 
         def forward() -> None:

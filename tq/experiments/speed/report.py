@@ -46,14 +46,13 @@ def _against_context(results: tuple[Result, ...], task: str, label: str) -> Figu
                 _curve(left, times, 1e3, label=literal(method_label(name)), **style)
                 _curve(right, {x["tokens"]: x["speed_up"][groups[0]][name] for x in rows}, 1, **style)
         right.axhline(1, color=BLACK, linewidth=1)
-        left.set(xscale="log", xlabel="context (tokens)", ylabel=label)
-        left.set(**{"yscale": "log"} if task == "step" else {"ylim": 0})
+        across = {"xscale": "log" if task == "step" else "linear", "xlabel": "context (tokens)"}
+        left.set(ylabel=label, **across | ({"yscale": "log"} if task == "step" else {"ylim": 0}))
         left.set_title(title, loc="left")
-        right.set(xscale="log", ylim=0, xlabel="context (tokens)", ylabel=f"times as fast as {groups[0]}")
+        right.set(ylim=0, ylabel=f"times as fast as {groups[0]}", **across)
     legend_below(figure, 4)
-    figure.suptitle("" if panels else "This was not timed.")
-    for ax in axes.flat:
-        ax.tick_params(which="minor", labelbottom=False)
+    if not panels:
+        figure.suptitle("This was not timed.")
     return figure
 
 

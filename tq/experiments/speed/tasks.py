@@ -116,15 +116,21 @@ def naive(plan: Plan, bench: Bench, batch: int, length: int) -> Row:
 
 
 def limits(plan: Plan, bench: Bench, *_: int) -> Row:
-    """Bytes read a second by the quicker of two streaming operations, and a large product's arithmetic."""
+    """The bytes read a second and the arithmetic of a large product, each by the quickest of some ways."""
     stream = torch.ones(plan.stream_bytes // 4096, 1024, device=bench.device)
     side = math.isqrt(plan.stream_bytes) // (8 if stream.is_cuda else 32)
     square = torch.rand(side, side, device=bench.device, dtype=bench.model.dtype)
-    works: Row = {"sum": stream.sum, "mv": partial(stream.mv, stream[0]), "mm": partial(square.mm, square)}
-    samples = race(works, bench.device, plan.rounds, plan.least)
-    rates = [spread([stream.nbytes / t for t in samples[name]]) for name in ("sum", "mv")]
-    products = spread([side**3 / t for t in samples["mm"]])
-    return {"bytes_a_second": max(rates, key=lambda x: x["median"]), "multiply_adds_a_second": products}
+    reads: Row = {"sum": stream.sum, "mv": partial(stream.mv, stream[0])}
+    products: Row = {"mm": partial(square.mm, square)}
+    if square.is_cpu and square.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # On an AMD processor, oneDNN's product can be twice as fast as the default one.
+        products["oneDNN"] = partial(torch.nn.functional.linear, square.to_mkldnn(), square.to_mkldnn())
+
+    def rate(amount: int, works: Row) -> dict[str, float]:
+        samples = race(works, bench.device, plan.rounds, plan.least).values()
+        return max((spread([amount / t for t in times]) for times in samples), key=lambda x: x["median"])
+
+    return {"bytes_a_second": rate(stream.nbytes, reads), "multiply_adds_a_second": rate(side**3, products)}
 
 
 class Task(NamedTuple):
