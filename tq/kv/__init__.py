@@ -15,5 +15,5 @@ recent tokens in 8 bits. `eviction` drops tokens from the prompt, and `rope` und
 
 `models` prepares a model for call 3, `scoring` describes its scores, and `sdpa` is the attention of the
 prompt and of plain caches. `saving` keeps a cache in a file, for the model that `identity` describes.
-`stock_layers` looks after the layers that are not packed.
+`weights` finds that model's tensors, and `stock_layers` looks after the layers that are not packed.
 """

@@ -20,6 +20,7 @@ from tq.kv.names import as_recipe, has_baseline
 from tq.kv.recipe import Recipe
 from tq.kv.rope import find_rope
 from tq.kv.scoring import Scoring
+from tq.kv.weights import device_of
 
 
 class TurboQuantCache(Cache):
@@ -45,7 +46,7 @@ class TurboQuantCache(Cache):
         for maker in (self.recipe.keys, self.recipe.values):
             if hasattr(maker, "check_model"):
                 maker.check_model(model)
-        self._backend = Backend(backend, next(model.parameters()).device)
+        self._backend = Backend(backend, device_of(model))
         # What undoes the current forward pass: by their places, the layers' histories from before it.
         self.before_pass: dict[int, History | None] = {}
 

@@ -5,7 +5,7 @@ the recipe makes them again. To check that it has, each layer's last code is als
 """
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from tq.kv.method import Method
 from tq.kv.names import as_recipe, name_with, recipes
 from tq.kv.recipe import QUANTIZERS, Recipe
 from tq.kv.store import Store
+from tq.kv.weights import device_of
 from tq.layout import Layout
 
 FORMAT = "2"  # Format 1 lacks `window_centred`, since its windows never are.
@@ -34,7 +35,7 @@ def save(cache: Any, path: files.FilePath) -> None:
         state, held = _layer_state(layer) if isinstance(layer, PackedLayer) else stock_layers.state(layer)
         states[index] = state
         tensors |= {f"{index}.{name}": x for name, x in held.items()}
-    header = {"model": asdict(cache.identity), "recipe": _settings(cache.recipe), "layers": states}
+    header = {"model": cache.identity.stored(), "recipe": _settings(cache.recipe), "layers": states}
     files.write(path, "cache", FORMAT, {key: json.dumps(x) for key, x in header.items()}, tensors)
 
 
@@ -44,15 +45,15 @@ def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | Non
     header, tensors = files.read(path, "cache", "1", FORMAT)
     saved_by, settings, states = (json.loads(header[key]) for key in ("model", "recipe", "layers"))
     saved_by, cache = Identity(**saved_by), make(model, _recipe(path, settings, recipe, model), backend)
-    if difference := saved_by.difference(cache.identity):
+    if difference := saved_by.difference(model):
         raise ValueError(
             f"{path} is a cache of {saved_by.name}, and this model, {cache.identity.name}, has {difference}"
         )
-    devices = _devices(model)
+    devices, usual = _devices(model), device_of(model)
     # The exact tokens take this model's type. In the same type they stay as they were, even from autocast.
     dtype = None if saved_by.dtype == cache.identity.dtype else model.dtype
     for index, state in states.items():
-        layer, device, prefix = cache.layers[int(index)], devices.get(int(index), model.device), f"{index}."
+        layer, device, prefix = cache.layers[int(index)], devices.get(int(index), usual), f"{index}."
         held = {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
         held = {name: x.to(device) for name, x in held.items()}
         if not isinstance(layer, PackedLayer):
@@ -107,7 +108,7 @@ def _recipe(path: files.FilePath, saved: dict[str, Any], given: str | Recipe | N
 def _devices(model: Any) -> dict[int, torch.device]:
     """Each layer's device. A large model may be spread over several."""
     layers = [x for x in model.get_decoder().modules() if isinstance(getattr(x, "layer_idx", None), int)]
-    return {x.layer_idx: p.device for x in layers for p in x.parameters() if not p.is_meta}
+    return {x.layer_idx: device_of(x) for x in layers if list(x.parameters())}
 
 
 def _layer_state(layer: PackedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]:

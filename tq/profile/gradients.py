@@ -17,6 +17,7 @@ from tq.kv.interface import Handle, exact_attention
 from tq.kv.models import select_attention
 from tq.kv.rope import apply_rope, find_rope
 from tq.kv.scoring import Scoring
+from tq.kv.weights import device_of
 from tq.numerics import blocks
 
 
@@ -39,7 +40,7 @@ def run(model: Any, ids: Tensor, window: int, generator: torch.Generator, report
     with torch.inference_mode(False), torch.enable_grad():
         cache = _Recorder(model, window, report)
         inputs = cache_argument(model, cache)
-        logits = model(ids.to(model.device)[None].clone(), use_cache=True, **inputs).logits[0]
+        logits = model(ids.to(device_of(model))[None].clone(), use_cache=True, **inputs).logits[0]
         if cache.first_output is None:
             raise NotImplementedError(f"{type(model).__name__} has no plain attention layer to measure")
         torch.autograd.grad(logits, cache.first_output, _loss_gradient(logits.detach(), generator))

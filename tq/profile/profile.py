@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tq import files
 from tq.kv.costs import Cost
-from tq.kv.identity import ROUNDING, name_of
+from tq.kv.identity import name_of
 from tq.kv.names import check_bits
 from tq.kv.recipe import Recipe
 from tq.kv.rope import Rope
@@ -106,7 +106,7 @@ class Profile:
         if model.get_input_embeddings().weight.is_meta:  # A model with no weights is only being planned for.
             return
         ours, theirs = self._fingerprint, fingerprint(model)
-        if ours.shape != theirs.shape or (ours - theirs).norm() > ROUNDING * ours.norm():
+        if ours.shape != theirs.shape or (ours - theirs).norm() > 0.004 * ours.norm():
             raise ValueError(
                 f"this profile was measured on {self.model}, and {name_of(model)} has other weights: "
                 "call tq.fit on it"
