@@ -16,4 +16,5 @@ recent tokens in 8 bits. `eviction` drops tokens from the prompt, and `rope` und
 `models` prepares a model for call 3, `scoring` describes its scores, and `sdpa` is the attention of the
 prompt and of plain caches. `saving` keeps a cache in a file, for the model that `identity` describes.
 `weights` finds that model's tensors, and `stock_layers` looks after the layers that are not packed.
+`names` turns a name into a recipe, and `costs` predicts its bytes.
 """

@@ -2,7 +2,8 @@
 
 Start with `attention`. A decode step is two launches: `prepare` rotates the queries and stores the new token,
 and then one kernel runs `scan` and `combine`. `encoding` makes a prompt's codes, and `check` compares each
-variant with the core before its first `launch`. `scan_registers` is the scan for a T4.
+variant with the core before its first `launch`. `scan_registers` is the scan for a T4. `layer` is what
+the cache calls, and `folding` serves fitted bases.
 """
 
 from tq.kernels.cuda.attention import attend
