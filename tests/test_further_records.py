@@ -201,7 +201,8 @@ def chapter_calls(monkeypatch):
 
 def test_every_experiment_has_a_chapter_that_draws_its_further_records(monkeypatch):
     records = all_records(ROOT / "book/results")
-    drawn = {records[name]["experiment"] for names in chapter_calls(monkeypatch) for name in names}
+    named = {name for names in chapter_calls(monkeypatch) for name in names}
+    drawn = {records[name]["experiment"] if name in records else name for name in named}
     assert drawn == set(EXPERIMENTS)
 
 

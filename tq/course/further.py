@@ -11,9 +11,12 @@ from tq.experiments.harness.table import Table
 
 
 def further_records(*discussed: str) -> None:
-    """Show every other record of the same experiments as these. Where there is none, nothing is shown."""
+    """Show every other record of the same experiments as these. Where there is none, nothing is shown.
+
+    A name that no record has stands for the experiment of that name.
+    """
     records = all_records(FOLDER)
-    experiments = {records[name]["experiment"] for name in discussed}
+    experiments = {records[name]["experiment"] if name in records else name for name in discussed}
     for name, result in records.items():
         if name not in discussed and result["experiment"] in experiments:
             _show(name, result)
