@@ -6,18 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
-import torch
 
+from tq.command import run
 from tq.experiments.experiment import EXPERIMENTS, Result, find
 from tq.experiments.fetch.cache import fill
 from tq.experiments.harness.processes import launched
 from tq.experiments.harness.settings import FLAGS, SCALES
 from tq.experiments.results import read_result, write_report, write_result
 from tq.experiments.runner import execute, open_run
-
-# These errors are the user's to mend, and are printed as one line. The cache refuses a model with
-# NotImplementedError.
-REFUSALS = (ValueError, OSError, ImportError, NotImplementedError, MemoryError, torch.OutOfMemoryError)
 
 
 def parser(command: str = "") -> argparse.ArgumentParser:
@@ -87,20 +83,10 @@ def main(arguments: list[str] | None = None) -> int:
     """Run the command and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     command = arguments[0] if arguments[:1] in (["draw"], ["fetch"]) else ""
-    flags = vars(parser(command).parse_args(arguments[1:] if command else arguments))
-    traceback = flags.pop("traceback")
+    work: Any = {"draw": _draw, "fetch": _fetch, "": _run}[command]
     matplotlib.use("agg")
-    try:
-        {"draw": _draw, "fetch": _fetch, "": _run}[command](**flags)  # type: ignore[operator]
-    except KeyboardInterrupt:
-        print("stopped: the same command goes on from what is finished", file=sys.stderr)
-        return 130
-    except REFUSALS as error:
-        if traceback:
-            raise
-        print("error:", *(str(error) or type(error).__name__).split(), file=sys.stderr)
-        return 1
-    return 0
+    stopped = "stopped: the same command goes on from what is finished"
+    return run(parser(command), work, arguments[1:] if command else arguments, stopped)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What fits in a given memory, from a model's config alone. `python -m tq.plan` is the command.
+"""What fits in a given memory, from a model's config alone. `python -m tq plan` is the command.
 
 outline.py   the model with shapes and no weights, and what its cache holds
 costs.py     what a recipe stores in each layer, for `tq.kv.costs` to count

@@ -43,7 +43,7 @@ def text_files(data: Path | None, scale: str) -> list[Path]:
     return files
 
 
-def _tokens(tokenizer: Any, text: str, most: int) -> tuple[list[int], list[int]]:
+def first_tokens(tokenizer: Any, text: str, most: int) -> tuple[list[int], list[int]]:
     """The model's own first token, if it is trained with one, and the text's first `most` tokens."""
     first = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
     # No text averages 64 characters a token, so the rest of a long file need not be tokenized.
@@ -52,7 +52,7 @@ def _tokens(tokenizer: Any, text: str, most: int) -> tuple[list[int], list[int]]
 
 def opening(tokenizer: Any, text: str, name: str, size: Size) -> Document:
     """A text as one document, which may be shorter than the size allows."""
-    first, ids = _tokens(tokenizer, text, size.length + 1)
+    first, ids = first_tokens(tokenizer, text, size.length + 1)
     if len(ids := (first + ids)[: size.length + 1]) < size.prompt + 2:
         raise ValueError(f"{name} has {len(ids):,} tokens, and the first {size.prompt} are only the prompt")
     return Document(tensor(ids), size.prompt)
@@ -61,7 +61,7 @@ def opening(tokenizer: Any, text: str, name: str, size: Size) -> Document:
 def stretches(tokenizer: Any, files: list[Path], size: Size) -> list[Document]:
     """One long text as several documents, each of which opens with the model's own first token."""
     needed = (size.documents - 1) * size.stride + size.length + 1
-    first, ids = _tokens(tokenizer, "".join(map(read_text, files)) or sample_text(), needed)
+    first, ids = first_tokens(tokenizer, "".join(map(read_text, files)) or sample_text(), needed)
     if len(ids) < needed:
         fitting = (len(ids) - size.length - 1) // size.stride + 1
         remedy = f"--documents {fitting}" if fitting > 0 else "a shorter --lengths"
