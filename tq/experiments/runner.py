@@ -22,7 +22,7 @@ from tq.experiments.results import result_of, write_report, write_result
 Records = dict[Any, Record]  # By example.
 UNFINISHED = {"unfinished": True}  # This marks a result that covers only some of its examples.
 # Raise a method's number when it comes to compute something else, so that no folder mixes old and new.
-REVISIONS = {"compact": 2, "fitted": 2, "fast": 2}
+REVISIONS = {"compact": 3, "fitted": 2, "fast": 2}
 # Format 1 does not state them. These are the commits that are known to have had revision 2.
 _SECOND_REVISION = ("4c1e8dc",)
 

@@ -12,6 +12,8 @@ from tq.kv.rope import Rope, apply_rope
 from tq.numerics import blocks
 from tq.trellis import TrellisQuantizer
 
+FLOOR = 0.02  # A channel that is idle in the prompt may not stay so. This limits its gain.
+
 
 class Centred:
     """A method that gives `inner` the vectors less their mean. Values have no `rope`."""
@@ -53,7 +55,8 @@ class CentredByChoice(Centred):
         super().__init__(TrellisQuantizer(dim, bits, seed, scale), rope)
 
     def encode(self, x: Tensor, positions: Tensor, prompt_mean: Tensor, **others: Tensor) -> Tensor:
-        centred = x - self.mean_at(prompt_mean, positions)
+        gains = _gains(**others)
+        x, centred = x * gains, (x - self.mean_at(prompt_mean, positions)) * gains
         uncentred = x.norm(dim=-1, keepdim=True) < centred.norm(dim=-1, keepdim=True)
         codes = self.inner.encode_unchecked(torch.where(uncentred, x, centred))
         indices, scales = self.inner.layout.split(codes)
@@ -61,5 +64,36 @@ class CentredByChoice(Centred):
 
     def decode(self, codes: Tensor, positions: Tensor, prompt_mean: Tensor, **others: Tensor) -> Tensor:
         indices, scales = self.inner.layout.split(codes)
-        x = self.inner.decode(self.inner.layout.join(indices, scales.abs()))
+        x = self.inner.decode(self.inner.layout.join(indices, scales.abs())) / _gains(**others)
         return torch.where(scales.signbit(), x, x + self.mean_at(prompt_mean, positions))
+
+
+class Balanced(CentredByChoice):
+    """For keys: stretches the channels that queries weigh most before coding, and shrinks the widest ones.
+
+    With mean squares q² and k², gains g leave a score an error in proportion to Σ k² g² · Σ q² / g², which is
+    least at g = (q² / k²)^¼. The two channels of a RoPE pair share a gain, so it holds at every position. A
+    kernel can divide the query by the gains once, in place of every key.
+    """
+
+    def fit(self, x: Tensor, positions: Tensor, query: Tensor | None) -> Statistics:
+        mean = super().fit(x, positions, query)["prompt_mean"]
+        keys, queries = torch.zeros_like(mean), torch.zeros_like(mean)
+        for block in blocks(1, x.shape[2], (x if query is None else query)[:, :, 0].numel(), x.device):
+            keys += (x[:, :, block] - self.mean_at(mean, positions[block])).square().sum(2)
+            if query is not None:  # Several heads of queries may read one head of keys.
+                queries += query[:, :, block].float().square().sum(2).unflatten(1, (x.shape[1], -1)).sum(2)
+        gains = (self._shares(queries) / self._shares(keys)) ** 0.25
+        return {"prompt_mean": mean, "gains": gains.bfloat16()}
+
+    def _shares(self, energy: Tensor) -> Tensor:
+        """Each channel's energy, averaged over its RoPE pair, as a multiple of its head's mean."""
+        if self.rope is not None:
+            a, b = self.rope.halves
+            energy[..., a] = energy[..., b] = (energy[..., a] + energy[..., b]) / 2
+        return (energy / energy.mean(-1, keepdim=True)).nan_to_num() + FLOOR
+
+
+def _gains(gains: Tensor | None = None) -> Tensor | float:
+    """Values have no gains. Nor have the keys in a file that was saved before keys were balanced."""
+    return 1.0 if gains is None else gains[:, :, None].float()

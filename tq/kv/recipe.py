@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tq.kv.centring import Centred, CentredByChoice
+from tq.kv.centring import Balanced, Centred, CentredByChoice
 from tq.kv.method import Method, maker_arguments
 from tq.kv.outliers import OutliersFirst
 from tq.kv.rope import Rope
@@ -120,7 +120,7 @@ BOOK = {
     for bits in (2, 3, 4)
 } | {
     f"compact-{bits}": Recipe(
-        keys=partial(CentredByChoice, bits=bits, scale="unbiased"),
+        keys=partial(Balanced, bits=bits, scale="unbiased"),
         values=partial(CentredByChoice, bits=bits, scale="length"),
         sinks=4,
         window=32,
