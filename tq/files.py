@@ -4,10 +4,13 @@ import hashlib
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -24,26 +27,61 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TQ_CACHE") or usual).expanduser().absolute()
 
 
+def cache_lock(name: str) -> AbstractContextManager[object]:
+    """Wait for a lock in the cache folder, and hold it until the `with` block ends."""
+    try:
+        (path := cache_folder() / name).parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(path).acquire()
+    except OSError as error:
+        raise OSError(f"cannot write to tq's cache ({error}): set TQ_CACHE to another folder") from None
+
+
+def check_writable(path: FilePath) -> Path:
+    """The file that saving to `path` would write, which a symbolic link may lead to."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
+    if target.is_dir():
+        raise IsADirectoryError(f"cannot save {path}: it is a folder")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot save {path}: it is not a regular file")
+    if not all(os.access(x, os.W_OK) for x in (target.parent, target) if x.exists()):
+        raise PermissionError(f"cannot save {path}: it or its folder is read-only")
+    return target
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Give a place to write, and move that to `path` once it is whole. A kill leaves the old file or the new.
+
+    Permissions and symbolic links end up as `open(path, "w")` would leave them.
+    """
+    target = check_writable(path)
+    with TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+        (partial := Path(folder, "new")).touch()
+        usual = (target if target.exists() else partial).stat()
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        for owners in ((-1, usual.st_gid), (usual.st_uid, -1)):
+            with suppress(OSError, AttributeError):  # Not every user may do this, and Windows cannot.
+                os.chown(partial, *owners)
+        with suppress(OSError):  # Some file systems have no modes.
+            partial.chmod(usual.st_mode)
+        partial.replace(target)
+
+
 def write(
     path: FilePath, kind: str, version: str, header: dict[str, str], tensors: dict[str, Tensor]
 ) -> None:
     """Save a `kind` of thing. If that is interrupted, a file that was already there stays whole."""
-    path = Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
-    if path.is_dir():
-        raise IsADirectoryError(f"cannot save {path}: it is a folder")
     header = {f"tq_{kind}": version, **header}
     tensors = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
-    with TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        partial = Path(folder, kind)
+    with replacing(path) as partial:
         try:
             save_file(tensors, partial, header | {"sha256": _checksum(header, tensors)})
         except SafetensorError as error:  # A full disk, for example.
             raise OSError(f"cannot save {path}: {error}") from None
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
 
 
 def read(path: FilePath, kind: str, *versions: str) -> tuple[dict[str, str], dict[str, Tensor]]:
@@ -64,7 +102,8 @@ def read(path: FilePath, kind: str, *versions: str) -> tuple[dict[str, str], dic
                 tensors = {name: file.get_tensor(name).clone() for name in names}
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or truncated, or is not {a_kind}: {error}") from None
-    if "sha256" in header and header.pop("sha256") != _checksum(header, tensors):
+    has_checksum = "sha256" in header or (kind, stated) != ("profile", "1")  # Only that format had none.
+    if has_checksum and header.pop("sha256", None) != _checksum(header, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum")
     return header, tensors
 

@@ -12,7 +12,7 @@ from tq.experiments.runner import run
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     monkeypatch.setenv("TQ_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("tq.profile.measure.calibration_texts", lambda: [sample_text()[-600:]])
+    monkeypatch.setattr("tq.profile.measure.calibration_texts", lambda: [sample_text()[-1100:]])
     return save_byte_model(tmp_path / "model")
 
 

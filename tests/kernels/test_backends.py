@@ -174,7 +174,7 @@ def only_folder():
 
 def test_numba_has_no_writable_folder_for_its_cache(tmp_path, only_folder):
     (tmp_path / "file").touch()  # Not even root can make a folder inside a file.
-    script = 'check_cache_falls_back("no locator")\ncheck_search_falls_back("no locator")'
+    script = 'check_cache_falls_back("set NUMBA_CACHE_DIR")\ncheck_search_falls_back("set NUMBA_CACHE_DIR")'
     run_python(CHECKS + script, NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"), **only_folder)
 
 

@@ -18,7 +18,8 @@ class Letters:
 
 
 def profile_of(model, text=None, **options):
-    return tq.fit(model, Letters(), sample_text()[:1024] if text is None else text, length=256, **options)
+    text = sample_text()[:1024] if text is None else text
+    return tq.fit(model, Letters(), text, **{"length": 256, "progress": False} | options)
 
 
 @cache

@@ -1,5 +1,7 @@
 """`tq.fit`, its file and its recipes, as a user meets them."""
 
+import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tq
+from tests.kv import every_model
 from tests.kv.helpers import feed, relative_error
+from tests.kv.test_identity import offloaded
 from tests.profile.fitted import Letters, fitted, profile_of
 from tests.tiny import tiny_model, tokens
+from tq import files
 from tq.experiments.data.sample import sample_text
+from tq.profile import gradients
 
 FIXTURES = Path(__file__).parent
 both = pytest.mark.parametrize("fast", [False, True])
@@ -127,11 +133,21 @@ def test_a_profile_and_a_cache_of_each_format_still_go_on(version, name, backend
             assert relative_error(feed(model, held, expected["tokens"], 1), expected[name]) < 1e-4
 
 
+@both
+def test_a_profile_of_format_3_reads_the_cache_of_the_same_measurements_in_format_2(fast):
+    model, name = tiny_model(num_hidden_layers=1), "fast" if fast else "fitted"
+    model.load_state_dict(load_file(FIXTURES / "format_1_weights.safetensors"))
+    recipe = tq.Profile.load(FIXTURES / "format_3.safetensors").recipe(4, fast)
+    cache = tq.TurboQuantCache.load(FIXTURES / f"format_2_{name}.safetensors", model, recipe, "torch")
+    expected = load_file(FIXTURES / "format_2_logits.safetensors")
+    assert relative_error(feed(model, cache, expected["tokens"], 1), expected[name]) < 1e-4
+
+
 def test_bad_files_are_refused_by_name(tmp_path):
     path = tmp_path / "bad"
     for header, message in (
         (None, "no format version"),
-        ({"tq_profile": "3"}, "format 3"),
+        ({"tq_profile": "4"}, "format 4"),
         ({"tq_profile": "1"}, "damaged"),
     ):
         save_file({"x": torch.zeros(1)}, path, header)
@@ -144,12 +160,81 @@ def test_bad_files_are_refused_by_name(tmp_path):
         fitted()[1].save(tmp_path / "absent" / "mine")
 
 
-@pytest.mark.parametrize("changes", [{"seed": 1}, {"hidden_size": 32}])
-def test_another_model_is_refused_by_name(changes):
-    other = tiny_model(head_dim=32, initializer_range=0.1, **changes)
-    other.config.name_or_path = "someone/other"
+def test_counts_that_disagree_with_the_tensors_are_refused(tmp_path):
+    fitted()[1].save(path := tmp_path / "profile")
+    header, tensors = files.read(path, "profile", "3")
+    for fields, changed in (
+        ({"held": '{"0": 2048}'}, {}),
+        ({"held": '{"0": 2048, "1": -5}'}, {}),
+        ({"window": "-1"}, {}),
+        ({}, {"1.keys.mean": torch.zeros(3, 32)}),
+    ):
+        files.write(path, "profile", "3", header | fields, tensors | changed)
+        with pytest.raises(ValueError, match="its tensors do not fit its header"):
+            tq.Profile.load(path)
+
+
+def test_a_model_with_the_same_embeddings_and_other_attention_is_refused_by_name():
+    other, recipe = tiny_model(head_dim=32, initializer_range=0.1), fitted()[1].recipe()
+    other.config.name_or_path, weight = "someone/other", other.model.layers[1].self_attn.k_proj.weight
+    weight[3, 5] *= -1
     with pytest.raises(ValueError, match="measured on LlamaForCausalLM, and someone/other has other weights"):
-        tq.TurboQuantCache(other, fitted()[1].recipe())
+        tq.TurboQuantCache(other, recipe)
+    weight[3, 5] *= -1
+    tq.TurboQuantCache(other, recipe)
+    weight.data *= 1.02
+    with pytest.raises(ValueError, match="has other weights in model.layers.1.self_attn.k_proj"):
+        tq.TurboQuantCache(other, recipe)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_profile_of_each_format_refuses_another_model(version):
+    recipe = tq.Profile.load(FIXTURES / f"format_{version}.safetensors").recipe(4)
+    with pytest.raises(ValueError, match="has other weights"):
+        tq.TurboQuantCache(tiny_model(num_hidden_layers=1, seed=5), recipe)
+
+
+def test_short_documents_are_read_together(capsys):
+    text = sample_text().replace("\n", " ")
+    documents = [text[start : start + 60] for start in range(0, 1800, 60)] + [text[1800:1950], "", "\n"]
+    assert profile_of(fitted()[0], documents, length=2048, progress=True).tokens == 1950 + 30 * len("\n\n")
+    assert re.search(r"2010/2010 \[\d+:\d+<", capsys.readouterr().err)
+
+
+def measurements(model):
+    """What one pass finds, in one tensor."""
+    found = {}
+    gradients.run(
+        model, tokens(90)[0], 8, torch.Generator().manual_seed(0), lambda i, *x: found.update({i: x})
+    )
+    return torch.cat([x.flatten() for i in sorted(found) for sample in found[i] for x in sample])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3n_text", "gpt2", "lfm2", "bamba"])
+@every_model.quiet()
+def test_recomputing_activations_changes_no_measurement(kind, monkeypatch):
+    if kind == "lfm2":  # Its recurrent layer is recomputed only if it comes after attention.
+        model = tiny_model(kind, num_hidden_layers=3, layer_types=["full_attention", "conv", "full_attention"])
+    else:
+        model = every_model.build(kind).requires_grad_()
+    last, calls = [x for x in model.modules() if hasattr(x, "is_causal")][-1], []
+    last.register_forward_hook(lambda *x: calls.append(1))
+    expected = measurements(model)
+    monkeypatch.setattr(gradients, "RECOMPUTE_ABOVE", 0)
+    torch.testing.assert_close(measurements(model), expected)
+    assert len(calls) == 1 + 2 and not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("threshold", [0, math.inf])
+def test_a_model_with_offloaded_embeddings_is_measured_and_served(threshold, tmp_path, monkeypatch):
+    monkeypatch.setattr(gradients, "RECOMPUTE_ABOVE", threshold)
+    whole, profile = fitted()
+    model = offloaded(
+        tiny_model(head_dim=32, initializer_range=0.1), tmp_path, "model.embed_tokens", "model.layers.1"
+    )
+    recipe = profile_of(model).recipe()
+    assert all(x.is_meta for x in model.model.layers[1].parameters())
+    assert relative_error(logits(model, recipe, "torch"), logits(whole, profile.recipe(), "torch")) < 1e-3
 
 
 @pytest.mark.parametrize("bits", [1.49, 5.01, float("nan"), "3", None])
@@ -162,6 +247,9 @@ def test_bad_texts_are_refused_and_a_windows_file_gives_the_clean_files_profile(
     model, text = fitted()[0], sample_text()[:1024]
     for bad, error, message in (
         ("", ValueError, "too short"),
+        (text[:900], ValueError, "too short.* 900 tokens"),
+        ("word " * 9000, ValueError, "too repetitive"),
+        ([text[:150]] * 300, ValueError, "too repetitive"),
         (Path("a"), TypeError, "read_text"),
         ("a" * 2**25, ValueError, "over"),
     ):

@@ -11,7 +11,7 @@ from tests.tiny import tiny_model, tokens
 from tq.profile.measure import calibration_texts
 from tq.profile.stored import profile_path
 
-TEXT = calibration_texts()[0][:400]
+TEXT = calibration_texts()[0][:1024]
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +50,6 @@ def test_whatever_changes_a_models_keys_changes_its_profile():
         change((model := tiny_model()).get_parameter(name).data)
         return model
 
-    def adapted(**switches):
-        vars((model := tiny_model()).model.layers[0].self_attn.k_proj).update(
-            adapter_layer_names=(), **switches
-        )
-        return model
-
     models = [
         tiny_model(),
         tiny_model(dtype=torch.bfloat16),
@@ -64,8 +58,6 @@ def test_whatever_changes_a_models_keys_changes_its_profile():
         changed("model.layers.1.self_attn.k_proj.weight", lambda x: x.neg_()),
         changed("model.layers.1.self_attn.k_proj.weight", lambda x: x.copy_(x.flip(1))),
         changed("model.layers.0.input_layernorm.weight", lambda x: x.mul_(1.001)),
-        adapted(active_adapters=["a"]),
-        adapted(active_adapters=["b"]),
     ]
     assert len({profile_path(model) for model in models}) == len(models)
     assert profile_path(models[0]) == profile_path(tiny_model())
@@ -78,7 +70,7 @@ def test_what_stops_a_profile_is_named_with_its_remedy(folder, monkeypatch):
     with pytest.raises(ValueError, match="no tokenizer.*tq.fit"):
         tq.TurboQuantCache(load(folder / "bare"), "fast-3")
     (model := tiny_model()).model.layers[1].to("meta")
-    with pytest.raises(ValueError, match="layers.1.* is offloaded.*tq.fit"):
+    with pytest.raises(ValueError, match="layers.1.* holds no weights"):
         tq.TurboQuantCache(model, "fast-3")
 
     model = load(save_byte_model(folder / "model"))

@@ -4,12 +4,16 @@ The labels are drawn from the model's own predictions. The gradients' mean outer
 information G, and a small error e in a stored vector costs eᵀGe / 2 of KL.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from transformers import Cache, DynamicCache
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tq.kv.argument import cache_argument
 from tq.kv.attention import grouped_matmul
@@ -19,6 +23,9 @@ from tq.kv.rope import apply_rope, find_rope
 from tq.kv.scoring import Scoring
 from tq.kv.weights import device_of
 from tq.numerics import blocks
+
+# Activations take a few gigabytes at this many parameters times tokens. Beyond it they are recomputed.
+RECOMPUTE_ABOVE = 2e8 * 2048
 
 
 class Sample(NamedTuple):
@@ -37,8 +44,10 @@ def run(model: Any, ids: Tensor, window: int, generator: torch.Generator, report
     A cache reads its latest `window` tokens from copies, so the gradients count only later queries.
     """
     select_attention(model)
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         cache = _Recorder(model, window, report)
+        if model.num_parameters() * len(ids) > RECOMPUTE_ABOVE:
+            stack.enter_context(_recomputing(cache))
         inputs = cache_argument(model, cache)
         logits = model(ids.to(device_of(model))[None].clone(), use_cache=True, **inputs).logits[0]
         if cache.first_output is None:
@@ -46,14 +55,43 @@ def run(model: Any, ids: Tensor, window: int, generator: torch.Generator, report
         torch.autograd.grad(logits, cache.first_output, _loss_gradient(logits.detach(), generator))
 
 
+@contextmanager
+def _recomputing(cache: "_Recorder") -> Iterator[None]:
+    """Keep only each layer's input, and run the layer again when the backward pass reaches it.
+
+    transformers' own gradient checkpointing needs training mode, and keeps the cache from the layers.
+    """
+
+    def from_the_start(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        # A recurrent layer must not go on from the state that its first run left.
+        cache.layers = DynamicCache(config=cache.model.config).layers
+        return output
+
+    layers = [x for x in cache.model.modules() if isinstance(x, GradientCheckpointingLayer)]
+    own = [vars(layer).get("forward") for layer in layers]  # accelerate gives a layer one of its own.
+    try:
+        for layer in layers:
+            layer.forward = partial(checkpoint, from_the_start, layer.forward, use_reentrant=False)
+        with set_checkpoint_early_stop(False):  # Offloaded weights are put away only if a layer finishes.
+            yield
+    finally:
+        for layer, forward in zip(layers, own, strict=True):
+            vars(layer).pop("forward", None)
+            vars(layer).update({"forward": forward} if forward else {})
+
+
 def _loss_gradient(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """The gradient in the logits of the summed cross-entropy: each prediction, less 1 at its label."""
-    gradient, draws = torch.empty_like(logits), torch.rand(len(logits), 1, generator=generator)
+    """The gradient in the logits of the summed cross-entropy: each prediction, less 1 at its label.
+
+    It is written over the logits, which can take a gigabyte.
+    """
+    draws = torch.rand(len(logits), 1, generator=generator)
     for rows in blocks(0, len(logits), logits.shape[1], logits.device):
         p = logits[rows].float().softmax(-1)
         labels = torch.searchsorted(p.cumsum(-1), draws[rows].to(p.device)).clamp_max(p.shape[1] - 1)
-        gradient[rows] = p.scatter_(1, labels, p.gather(1, labels) - 1)
-    return gradient
+        logits[rows] = p.scatter_(1, labels, p.gather(1, labels) - 1)
+    return logits
 
 
 class _Recorder(Cache):
@@ -63,6 +101,7 @@ class _Recorder(Cache):
         super().__init__(layers=DynamicCache(config=model.config).layers)
         self.model, self.window, self.report = model, window, report
         self.first_output: Tensor | None = None  # Backpropagation need go no lower than this.
+        self.first_layer: int | None = None
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         step = _WatchedStep(self, layer_idx, keys, values)
@@ -72,13 +111,15 @@ class _Recorder(Cache):
 class _WatchedStep(Handle):
     def __init__(self, cache: _Recorder, layer: int, keys: Tensor, values: Tensor) -> None:
         self.cache, self.layer, self.new_keys, self.new_values = cache, layer, keys, values
-        self.visible = keys.shape[2]
+        cache.first_layer = layer if cache.first_layer is None else cache.first_layer
+        self.visible, self.is_first = keys.shape[2], layer == cache.first_layer
 
     def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         cache, layer = self.cache, self.layer
         output = exact_attention(query, self.new_keys, self.new_values, scoring)
-        if cache.first_output is None:
-            output = cache.first_output = output.detach().requires_grad_()
+        if self.is_first:  # A layer that shares these keys comes here again, and is not the first.
+            output, self.is_first = output.detach().requires_grad_(), False
+            cache.first_output = output if cache.first_output is None else cache.first_output
         inputs = [x.detach() for x in (query, self.new_keys, self.new_values)]
         # The hook must not hold the cache, which holds the output: the graph would never be freed.
         rope, window, report = find_rope(cache.model, layer), cache.window, cache.report

@@ -5,17 +5,19 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 from transformers import DynamicCache
 
-from tq.kv.identity import name_of
+from tq.kv.identity import Identity
 from tq.kv.rope import Rope, find_rope
 from tq.numerics import check_finite
 from tq.profile import gradients
 from tq.profile.bases import full_basis, pairwise_basis
 from tq.profile.gradients import Sample
-from tq.profile.profile import CONTEXT, FAST_PENALTY, PENALTY, SIDES, SINKS, Measured, Profile, fingerprint
+from tq.profile.profile import CONTEXT, FAST_PENALTY, PENALTY, SIDES, SINKS, Measured, Profile
 
 WINDOW = 64
 PROMPT = 256  # A cache centres on the mean of its prompt, so the covariance is about the mean of these.
@@ -23,6 +25,8 @@ SHORTEST = 2 * WINDOW  # A shorter piece of text has few queries beyond the wind
 MAX_BLOCK = 384  # The channels that share a matrix. A larger one would need more text, memory and time.
 MAX_FAST_BLOCK = 256  # A fast recipe's scan slows with its block, and Triton's takes no larger one.
 MAX_CHARACTERS = 2**24
+MIN_TOKENS = 1000  # Chapter 13 gains with so few. With 150, a profile is worse than none.
+REPEAT = 32  # A token adds nothing if it ends a run of so many that came before.
 
 
 def calibration_texts() -> list[str]:
@@ -38,16 +42,21 @@ def fit(
     *,
     length: int = CONTEXT,
     seed: int = 0,
+    progress: bool = True,
 ) -> Profile:
     """Measure a model, with one forward and one backward pass over a text. Its weights do not change.
+
+    A large model's activations are recomputed, so it needs only a few gigabytes beside its weights.
 
     Args:
         model: A decoder-only transformers model, on any device.
         tokenizer: Its tokenizer.
-        text: One document or several, of up to 16 million characters in all. By default about 25,000 tokens
-            that come with the package.
+        text: One document or several: at least 1,000 tokens that are not repeats, and up to 16 million
+            characters. Documents of under 256 tokens are joined, and a long one's last piece is read only if
+            it has half of `length`. By default about 25,000 tokens that come with the package.
         length: The tokens that the model reads at a time. Memory grows with it.
         seed: Fixes the labels that are drawn.
+        progress: Show a bar with the time left.
     """
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or length
     if not isinstance(length, int) or length < SHORTEST:
@@ -55,24 +64,30 @@ def fit(
     if model.training:
         raise ValueError("the model is in training mode: call model.eval()")
     pieces = list(_pieces(tokenizer, _documents(text), min(length, limit)))
+    if (count := _new_tokens(pieces)) < MIN_TOKENS:
+        raise ValueError(
+            f"the text is too short or too repetitive: it gives {count} tokens that are not repeats, and a "
+            f"profile needs {MIN_TOKENS:,}. Give more, or none to use the package's"
+        )
+    identity, tokens = Identity(**Identity.of(model).stored()), sum(map(len, pieces))
     moments: dict[tuple[int, str], Moments] = defaultdict(Moments)
 
     def report(layer: int, *samples: Sample) -> None:
         for side, sample in zip(SIDES, samples, strict=True):
             moments[layer, side].add(sample)
 
-    if not pieces:
-        raise ValueError(f"the text is too short: a document needs at least {SHORTEST} tokens")
     generator = torch.Generator().manual_seed(seed)
-    for ids in pieces:
-        gradients.run(model, ids, WINDOW, generator, report)
+    with tqdm(desc="Measuring", total=tokens, unit="token", disable=not progress) as bar:
+        for ids in pieces:
+            gradients.run(model, ids, WINDOW, generator, report)
+            bar.update(len(ids))
     layers, measured = DynamicCache(config=model.config).layers, {}
     for (layer, side), found in sorted(moments.items()):
         check_finite(found.curvature, f"the gradients of layer {layer}. In float16, try another dtype")
         sliding_window = getattr(layers[layer], "sliding_window", None) if layer < len(layers) else None
         held = min(CONTEXT, sliding_window - 1) if sliding_window else CONTEXT
         measured[layer, side] = found.measured(find_rope(model, layer) if side == "keys" else None, held)
-    return Profile(name_of(model), fingerprint(model), measured, sum(map(len, pieces)), WINDOW)
+    return Profile(identity, measured, tokens, WINDOW)
 
 
 def _documents(text: str | Sequence[str] | None) -> list[str]:
@@ -87,14 +102,30 @@ def _documents(text: str | Sequence[str] | None) -> list[str]:
 
 
 def _pieces(tokenizer: Any, documents: list[str], length: int) -> Iterator[Tensor]:
-    """Each document in pieces of `length` tokens. A short end is left out, unless it is all there is."""
+    """Each document in pieces of `length` tokens, and then the short documents, joined into one."""
     first = [token for token in tokenizer("").input_ids if token == tokenizer.bos_token_id][:1]
-    for document in documents:
-        ids = tokenizer(document, add_special_tokens=False, verbose=False).input_ids
-        for start in range(0, len(ids), length - len(first)):
-            piece = first + ids[start : start + length - len(first)]
-            if len(piece) >= max(SHORTEST, length // 2 if start else 0):
+    step, short = length - len(first), []
+
+    def encode(text: str) -> list[int]:
+        return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def cut(ids: list[int], shortest_end: int) -> Iterator[Tensor]:
+        for start in range(0, len(ids), step):
+            if len(piece := first + ids[start : start + step]) >= max(SHORTEST, shortest_end if start else 0):
                 yield torch.tensor(piece)
+
+    for document in documents:
+        if len(ids := encode(document)) >= PROMPT:
+            yield from cut(ids, length // 2)
+        elif document.strip():
+            short.append(document)
+    yield from cut(encode("\n\n".join(short)), SHORTEST)
+
+
+def _new_tokens(pieces: list[Tensor]) -> int:
+    """How many tokens are not repeats. The convolution hashes the run that each one ends."""
+    ids = torch.cat(pieces).numpy() if pieces else []
+    return len(ids) and len(np.unique(np.convolve(ids, 1_000_003 ** np.arange(REPEAT))[: len(ids)]))
 
 
 def heads_in_block(heads: int, dim: int, most: int) -> int:

@@ -2,29 +2,32 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from tq import files
 from tq.kv.costs import Cost
-from tq.kv.identity import name_of
+from tq.kv.identity import EMBEDDINGS, Identity, name_of
 from tq.kv.names import check_bits
 from tq.kv.recipe import Recipe
 from tq.kv.rope import Rope
 from tq.kv.transform import AfterRope, BeforeRope, TransformCode
+from tq.kv.weights import device_of
 from tq.profile.allocation import allocate, transform_code
 from tq.profile.bases import Basis
 
-FORMAT = "2"
+FORMAT = "3"
 CONTEXT = 2048  # A budget is the whole cost at this many tokens.
 SINKS = 4
 FORMAT_1_WINDOW = 32
 SIDES = ("keys", "values")
 # See `bits_at`. The second is for a basis that leaves components correlated, so that their losses add up too.
 PENALTY, FAST_PENALTY = 3.0, 32.0
+_CHECKED: WeakKeyDictionary[Any, Identity] = WeakKeyDictionary()
 
 
 class Measured(NamedTuple):
@@ -35,6 +38,14 @@ class Measured(NamedTuple):
     fast_basis: Basis  # It may be the very same.
     fast_penalty: float
     held: int  # The tokens that the layer holds out of `CONTEXT`, which a sliding window limits.
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether the bases cover the mean's channels, and the layer holds some tokens."""
+        return 0 < self.held <= CONTEXT and all(
+            w.numel() == self.mean.numel() and matrix.shape == (*w.shape, *w.shape[1:])
+            for matrix, w in (self.basis, self.fast_basis)
+        )
 
 
 def fitted_cost(heads: int, dim: int, window: int, itemsize: int = 4, code: float = 0) -> Cost:
@@ -50,12 +61,6 @@ def code_budget(bits: float, shapes: Iterable[tuple[int, ...]], window: int) -> 
     )
 
 
-def fingerprint(model: Any) -> Tensor:
-    """A sample of the model's embeddings, which tells it from another of the same shape under any name."""
-    weights = model.get_input_embeddings().weight.detach().flatten()
-    return weights[:: max(len(weights) // 1021, 1) | 1].float().cpu().clone()
-
-
 class Profile:
     """A model's measurements, from `tq.fit` or `Profile.load`. All its caches can share one.
 
@@ -65,14 +70,9 @@ class Profile:
     """
 
     def __init__(
-        self,
-        model: str,
-        fingerprint: Tensor,
-        measured: dict[tuple[int, str], Measured],
-        tokens: int,
-        window: int = FORMAT_1_WINDOW,
+        self, identity: Identity, measured: dict[tuple[int, str], Measured], tokens: int, window: int
     ) -> None:
-        self.model, self.tokens, self._fingerprint, self._measured = model, tokens, fingerprint, measured
+        self.model, self.tokens, self._identity, self._measured = identity.name, tokens, identity, measured
         self._window = window  # The gradients left out the queries that read a token from the window.
 
     @property
@@ -103,17 +103,20 @@ class Profile:
         return Recipe(keys, values, sinks=SINKS, window=window, window_bits=8, seed=seed)
 
     def _check(self, model: Any) -> None:
-        if model.get_input_embeddings().weight.is_meta:  # A model with no weights is only being planned for.
+        if device_of(model).type == "meta":  # A model with no weights is only being planned for.
             return
-        ours, theirs = self._fingerprint, fingerprint(model)
-        if ours.shape != theirs.shape or (ours - theirs).norm() > 0.004 * ours.norm():
+        identity = self._identity
+        if _CHECKED.get(model) is identity:  # A model's later caches compare only the sample, which is quick.
+            identity = replace(identity, checksums=[])
+        if difference := identity.difference(model):
             raise ValueError(
-                f"this profile was measured on {self.model}, and {name_of(model)} has other weights: "
+                f"this profile was measured on {self.model}, and {name_of(model)} has {difference}: "
                 "call tq.fit on it"
             )
+        _CHECKED[model] = self._identity
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = {"fingerprint": self._fingerprint}
+        tensors = dict[str, Tensor]()
         for (layer, side), part in self._measured.items():
             held = (part.mean, *part.basis, *(() if part.fast_basis is part.basis else part.fast_basis))
             tensors |= zip((f"{layer}.{side}.{name}" for name in _TENSORS), held, strict=False)
@@ -124,16 +127,21 @@ class Profile:
         held = {layer: part.held for (layer, _), part in self._measured.items()}
         penalties = {f"{layer}.{side}": part.fast_penalty for (layer, side), part in self._measured.items()}
         facts = {"tokens": self.tokens, "window": self._window, "held": held, "fast_penalties": penalties}
-        header = {"model": self.model} | {key: json.dumps(fact) for key, fact in facts.items()}
+        header = {key: json.dumps(fact) for key, fact in (facts | {"model": asdict(self._identity)}).items()}
         files.write(path, "profile", FORMAT, header, self._tensors())
 
     @classmethod
     def load(cls, path: files.FilePath) -> Self:
         """Read a file that `save` wrote."""
-        (header, tensors), measured = files.read(path, "profile", "1", FORMAT), {}
+        (header, tensors), measured = files.read(path, "profile", "1", "2", FORMAT), {}
         try:
             if header["tq_profile"] == "1":
                 header, tensors = _from_format_1(header, tensors)
+            if header["tq_profile"] == FORMAT:
+                identity = Identity(**json.loads(header["model"]))
+            else:
+                sample = {"weight": tensors.pop("fingerprint").tolist()}
+                identity = Identity(header["model"], "", {}, sample, EMBEDDINGS)
             penalties = json.loads(header["fast_penalties"])
             for layer, held in json.loads(header["held"]).items():
                 for side in SIDES:
@@ -142,10 +150,13 @@ class Profile:
                     fast = Basis(*(tensors[name] for name in names[2:])) if names[2] in tensors else basis
                     penalty = penalties[f"{layer}.{side}"]
                     measured[int(layer), side] = Measured(tensors[mean], basis, fast, penalty, held)
-            counts = int(header["tokens"]), int(header["window"])
-            return cls(header["model"], tensors["fingerprint"], measured, *counts)
-        except KeyError as error:
-            raise ValueError(f"{path} is damaged: it lacks {error}") from None
+            profile = cls(identity, measured, int(header["tokens"]), int(header["window"]))
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged: its header is not a profile's ({error!r})") from None
+        is_whole = profile._tensors().keys() == tensors.keys() and 0 < profile._window < CONTEXT
+        if not (is_whole and measured and all(part.is_consistent for part in measured.values())):
+            raise ValueError(f"{path} is damaged: its tensors do not fit its header")
+        return profile
 
     def __repr__(self) -> str:
         return f"Profile({self.model!r}, tokens={self.tokens}, nbytes={self.nbytes})"

@@ -9,7 +9,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import huggingface_hub
-from filelock import FileLock
 from huggingface_hub.utils import logging
 from tqdm import tqdm
 
@@ -17,7 +16,7 @@ from tq.experiments.experiment import EXPERIMENTS
 from tq.experiments.fetch import conversions
 from tq.experiments.fetch.sources import DATA_SETS, FILES, NEEDS, File
 from tq.experiments.harness.store import write_atomically
-from tq.files import cache_folder
+from tq.files import cache_folder, cache_lock
 
 
 def fetch(pattern: str) -> list[Path]:
@@ -53,9 +52,8 @@ def _fetch_from(name: str, paths: Sequence[str]) -> None:
     print(f"{name}: {DATA_SETS[name].title}. Licence: {DATA_SETS[name].licence}.", file=sys.stderr)
     if all(map(_is_whole, paths)):  # A full cache may then be read-only.
         return
-    cache_folder().mkdir(parents=True, exist_ok=True)
     # Under a launcher every process comes here. One downloads, and the others wait and then find the files.
-    with FileLock(cache_folder() / ".lock"):
+    with cache_lock(".lock"):
         for path in paths:
             _get(path)
 

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 from tq.experiments.harness.settings import FLAGS
+from tq.files import replacing
 
 FORMAT = 2  # That of results and run folders. Format 1 named an example by a string.
 Record = dict[str, Any]  # An example, its value, and where that came from.
@@ -15,15 +14,8 @@ Record = dict[str, Any]  # An example, its value, and where that came from.
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Leave the old file or the whole new one, at whatever moment the process is killed."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def read_json(path: str | Path) -> dict[str, Any]:

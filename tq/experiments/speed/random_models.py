@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from tq.kv.identity import Identity
 from tq.kv.rope import find_rope
 from tq.profile.gradients import Sample
 from tq.profile.measure import WINDOW, Moments
-from tq.profile.profile import CONTEXT, SIDES, Profile, fingerprint
+from tq.profile.profile import CONTEXT, SIDES, Profile
 
 # The vocabulary, the widths of the model and of its MLP, the layers, the query heads and the key heads.
 SHAPES = {
@@ -48,4 +49,4 @@ def synthetic_profile(model: Any) -> Profile:
     sides = zip(SIDES, (find_rope(model, 0), None), strict=True)
     parts = {side: moments.measured(rope, CONTEXT) for side, rope in sides}
     measured = {(layer, side): parts[side] for layer in range(config.num_hidden_layers) for side in SIDES}
-    return Profile("random weights", fingerprint(model), measured, CONTEXT, WINDOW)
+    return Profile(Identity.of(model), measured, CONTEXT, WINDOW)

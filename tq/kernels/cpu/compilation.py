@@ -29,3 +29,7 @@ def c_function(function: Callable[[Any], None]) -> Any:
     except (EOFError, UnpicklingError) as error:  # Numba never repairs such a file, so say where it is.
         folder = FunctionCache(function).cache_path
         raise OSError(f"Numba's cache is damaged: delete the .nbi and .nbc files in {folder}") from error
+    except RuntimeError as error:
+        if "no locator available" not in str(error):
+            raise
+        raise OSError("Numba's cache is read-only: set NUMBA_CACHE_DIR to a folder that is not") from error
