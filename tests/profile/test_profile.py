@@ -214,7 +214,9 @@ def measurements(model):
 @every_model.quiet()
 def test_recomputing_activations_changes_no_measurement(kind, monkeypatch):
     if kind == "lfm2":  # Its recurrent layer is recomputed only if it comes after attention.
-        model = tiny_model(kind, num_hidden_layers=3, layer_types=["full_attention", "conv", "full_attention"])
+        model = tiny_model(
+            kind, num_hidden_layers=3, layer_types=["full_attention", "conv", "full_attention"]
+        )
     else:
         model = every_model.build(kind).requires_grad_()
     last, calls = [x for x in model.modules() if hasattr(x, "is_causal")][-1], []
