@@ -1,12 +1,17 @@
 """Saving leaves a path as `open(path, "w")` would, and a file without its checksum is damaged."""
 
+import json
 import os
 
 import pytest
 import torch
 
+import tq
+from tests.kv.helpers import feed
+from tests.tiny import tiny_model, tokens
 from tq import files
 from tq.experiments.harness.store import write_atomically
+from tq.kv.saving import FORMAT
 
 
 def write_tensors(path, content):
@@ -45,3 +50,24 @@ def test_a_flipped_bit_in_the_checksums_key_does_not_switch_the_check_off(tmp_pa
     path.write_bytes(path.read_bytes().replace(b"sha256", b"sha257"))
     with pytest.raises(ValueError, match="is damaged"):
         files.read(path, "cache", "1")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layers: layers["0"].update(length=960),
+        lambda layers: layers["1"]["keys"].update(coded=150),
+        lambda layers: layers["1"]["keys"].update(origin=-800),
+        lambda layers: layers["1"]["values"].update(recent_start=0),
+        lambda layers: layers.pop("1"),
+    ],
+)
+def test_a_caches_counts_must_fit_its_tensors_whatever_its_checksum_says(change, tmp_path):
+    model, path = tiny_model(), tmp_path / "file"
+    feed(model, cache := tq.TurboQuantCache(model, "book-3", "torch"), tokens(160), 160)
+    cache.save(path)
+    header, tensors = files.read(path, "cache", FORMAT)
+    change(layers := json.loads(header["layers"]))
+    files.write(path, "cache", FORMAT, header | {"layers": json.dumps(layers)}, tensors)
+    with pytest.raises(ValueError, match="do not fit the counts"):
+        tq.TurboQuantCache.load(path, model, backend="torch")

@@ -2,6 +2,7 @@
 
 import matplotlib.pyplot as plt
 import pytest
+from transformers import AutoModelForCausalLM
 
 from tests.experiments.byte_model import save_byte_model
 from tq.experiments.data.sample import sample_text
@@ -34,6 +35,29 @@ def test_a_model_is_measured_once_and_fewer_bits_lose_more(model, monkeypatch, c
         run("quality", model=model, methods="fast-3", device="cpu")["summary"]["methods"]["fast-3"]["bits"]
         > 3
     )
+
+
+def test_two_folders_of_one_name_and_two_dtypes_each_have_their_own_profile(model, tmp_path):
+    other = save_byte_model(tmp_path / "other/model", seed=1)
+    results = [
+        run("quality", model=folder, dtype=dtype, methods="fitted-3", device="cpu")
+        for folder, dtype in ((model, "float32"), (other, "float32"), (model, "bfloat16"))
+    ]
+    named = {result["summary"]["methods"]["fitted-3"]["profile"] for result in results}
+    assert len(named) == 3 and named == {path.name for path in tmp_path.glob("cache/profiles/*.safetensors")}
+
+
+def test_a_run_does_not_go_on_when_its_models_name_has_come_to_mean_other_weights(
+    model, tmp_path, monkeypatch
+):
+    flags = {"out": tmp_path / "out", "model": model, "methods": "mse-4", "device": "cpu"}
+    run("quality", **flags)
+    next(tmp_path.glob("out/examples/*.json")).unlink()
+    other = AutoModelForCausalLM.from_pretrained(save_byte_model(tmp_path / "other", seed=1))
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="model's weights has changed"):
+        patch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *args, **options: other)
+        run("quality", **flags)
+    run("quality", **flags)
 
 
 def test_decode_times_the_kernels_against_the_best_plain_cache(model):

@@ -18,9 +18,11 @@ from tq.experiments.harness.processes import Processes
 from tq.experiments.harness.settings import FLAGS, SCALES, Settings, command, published, read_flag, resolve
 from tq.experiments.harness.store import Record, Store, as_json, read_json
 from tq.experiments.results import result_of, write_report, write_result
+from tq.kv.identity import checksum as weights_checksum
 
 Records = dict[Any, Record]  # By example.
 UNFINISHED = {"unfinished": True}  # This marks a result that covers only some of its examples.
+WEIGHTS = "checksum of the model's weights"
 # Raise a method's number when it comes to compute something else, so that no folder mixes old and new.
 REVISIONS = {"compact": 3, "fitted": 2, "fast": 2}
 # Format 1 does not state them. These are the commits that are known to have had revision 2.
@@ -121,7 +123,7 @@ def _sources(settings: Settings) -> dict[str, Any]:
     sources: dict[str, Any] = dict(source_checksums(settings.methods))
     sources |= {f"revision of {x}-B": n for x, n in REVISIONS.items() if f"{x}-" in str(settings.methods)}
     if settings.model and (folder := Path(settings.model)).is_dir():
-        files = checksum(sorted((*folder.glob("*.safetensors"), *folder.glob("config.json"))))
+        files = checksum(sorted((*folder.glob("*.safetensors"), *folder.glob("*config.json"))))
         sources["checksum of the model's folder"] = files and files["sha256"]
     return sources
 
@@ -195,6 +197,10 @@ def _compute(
     if share := left[processes.rank :: processes.count]:
         yield finished
         experiment.prepare()
+        if hasattr(experiment, "model"):  # A model on the Hub, or an adapter's base, can change as well.
+            stamp["sources"][WEIGHTS] = now = weights_checksum(experiment.model)
+            if any(record["sources"].get(WEIGHTS, now) != now for record in records.values()):
+                raise ValueError(f"the {WEIGHTS} has changed since this run was begun: choose another --out")
     done, label = (
         len(finished) // processes.count,
         f"process {processes.rank}" if processes.count > 1 else None,

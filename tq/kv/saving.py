@@ -6,6 +6,7 @@ the recipe makes them again. To check that it has, each layer's last code is als
 
 import json
 from dataclasses import fields
+from itertools import product
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ def save(cache: Any, path: files.FilePath) -> None:
 def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | None, backend: str) -> Any:
     header, tensors = files.read(path, "cache", "1", FORMAT)
     saved_by, settings, states = (json.loads(header[key]) for key in ("model", "recipe", "layers"))
+    if not _counts_fit(states, tensors):
+        raise ValueError(f"{path} is damaged: its tensors do not fit the counts in its header")
     saved_by, cache = Identity(**saved_by), make(model, _recipe(path, settings, recipe, model), backend)
     if difference := saved_by.difference(model):
         raise ValueError(
@@ -64,6 +67,21 @@ def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | Non
                 f"{settings['keys']} and {settings['values']}, in a {saved_by.dtype} model"
             )
     return cache
+
+
+def _counts_fit(states: dict[str, Any], tensors: dict[str, Tensor]) -> bool:
+    """Whether the packed layers hold what the header says. The kernels check no bounds."""
+    packed = {index: state for index, state in states.items() if "crop_limit" in state}
+    tokens = {name: x.shape[2] for name, x in tensors.items() if x.ndim == 4}
+    for (index, state), side in product(packed.items(), SIDES):
+        window, recent_start, origin, coded = (state[side][name] for name in COUNTS)
+        stated = max(coded - origin, 0), state["length"] - recent_start
+        if stated != tuple(tokens.get(f"{index}.{side}.{name}", 0) for name in ("codes", "recent")):
+            return False
+        if min(window, origin, recent_start) < 0 or not recent_start <= coded <= state["length"]:
+            return False
+    with_sinks = {name.partition(".")[0] for name in tensors if name.endswith(".sink_positions")}
+    return with_sinks == packed.keys() and len({state["length"] for state in packed.values()}) <= 1
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
