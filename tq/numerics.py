@@ -17,7 +17,7 @@ def full_precision(device: torch.device) -> AbstractContextManager[Any]:
 def check_finite(x: Tensor, name: str) -> None:
     """Refuse NaN and infinity. On a GPU this waits for the device."""
     # A finite sum proves that x is finite, with no temporary of x's size. But a sum can also overflow.
-    if x.is_meta or x.detach().sum().isfinite():
+    if x.is_meta or math.isfinite(x.detach().sum()):
         return
     if not (x.detach().amin().isfinite() and x.detach().amax().isfinite()):
         raise ValueError(f"found {'NaN' if x.isnan().any() else 'infinity'} in {name}")

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from tests.experiments.byte_model import save_byte_model
 from tests.tiny import tiny_model, tokens
 from tq import Recipe
+from tq.experiments.harness.own_methods import import_own, source_checksums
 from tq.experiments.harness.scoring import logits_after_prompt
 from tq.experiments.methods import make_cache, method_colour, method_label, recipe_for
 from tq.experiments.runner import run
@@ -110,6 +111,22 @@ def test_every_experiment_on_caches_takes_the_same_names(name, tmp_path, monkeyp
 def test_a_name_keeps_its_colour_under_options_and_is_wrapped_for_a_figure():
     assert method_colour("mse-3+sinks=4") == method_colour("mse-3") != method_colour("mine:Int8")
     assert method_label(OWN).split("\n") == ["mine:Int8/mse-4", "+sinks=2+window=8", "+centre"]
+
+
+@pytest.mark.parametrize(
+    "line", ["import helpers.sizes", "from helpers.sizes import BITS", "from helpers import top"]
+)
+def test_the_files_that_a_module_imports_count_too(line, mine):
+    (helpers := mine.with_name("helpers")).mkdir()
+    (helpers / "top.py").write_text("from . import sizes, top")
+    (helpers / "sizes.py").write_text("BITS = 3")
+    mine.write_text(f"{mine.read_text()}\ndef later():\n    {line}")
+    import_own("mine:Int8")
+    before = source_checksums(["mine:Int8"])
+    (helpers / "sizes.py").write_text("BITS = 4")
+    assert dict(source_checksums(["mine:Int8"]).items() - before.items()).keys() == {
+        "checksum of the module helpers.sizes"
+    }
 
 
 def test_a_run_is_not_resumed_after_its_module_is_edited(mine, tmp_path, monkeypatch):

@@ -56,14 +56,6 @@ def test_a_failure_in_a_late_layer_undoes_the_early_ones(poison, message, kind, 
     assert torch.equal(*(feed(model, c, tokens(6, seed=2), [5, 1]) for c in (cache, twin)))
 
 
-def test_nan_in_a_decode_step_comes_out_as_nan():
-    model = tiny_model()
-    cache = tq.TurboQuantCache(model, "mse-3")
-    feed(model, cache, tokens(10), 10)
-    model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda _, __, y: y * torch.nan)
-    assert feed(model, cache, tokens(1), 1).isnan().all()
-
-
 @pytest.mark.parametrize(
     ("shape", "message"),
     [

@@ -13,7 +13,7 @@ import tq
 import tq.kv
 from tests.kv.helpers import feed
 from tests.tiny import tiny_model, tokens
-from tq.kv import attention
+from tq.kv import attention, models
 from tq.kv.store import Store
 
 PACKAGE = str(Path(tq.__file__).parent)
@@ -45,7 +45,8 @@ def test_a_decode_step_makes_the_guides_calls_in_its_order(recipe, backend):
     guide = [getattr(function, "__wrapped__", function).__code__ for function in functions]
     calls = calls_in_a_decode_step(recipe, backend)
     assert len(guide) == 5 and [code for code in dict.fromkeys(calls) if code in guide] == guide
-    assert backend == "torch" or len(calls[calls.index(guide[0]) :]) < 45  # The kernels' path stays short.
+    in_the_layer = calls[calls.index(guide[0]) : calls.index(models._after_forward.__code__)]
+    assert backend == "torch" or len(in_the_layer) < 47  # The kernels' path stays short.
     in_pytorch = [function.__code__ in calls for function in (Store.write_codes, attention.attend)]
     assert in_pytorch == [backend == "torch"] * 2
 

@@ -123,7 +123,8 @@ def test_sliding_shared_and_recurrent_layers(kind, path):
 def test_the_file_is_hardly_larger_than_the_codes(path):
     cache = saved(tiny_model(), "mse-4", path, sizes=(2000,))
     codes = 2 * 2 * 2 * 2 * 2000 * (8 + 2)  # Layers, sides, sequences, heads, tokens, and a row's bytes.
-    assert codes < path.stat().st_size < codes + 8000 < cache.nbytes
+    ids = 2 * 2000 * 4
+    assert codes + ids < path.stat().st_size < codes + ids + 9000 < cache.nbytes
 
 
 def test_a_16_bit_copy_under_another_name_is_the_same_model(path):
@@ -165,7 +166,7 @@ def test_bad_files_are_refused_by_name(path):
         *((whole[:length], "is damaged or truncated") for length in (0, 5, 100, len(whole) - 1)),
         (whole[:-1] + bytes([whole[-1] ^ 1]), "do not match its checksum"),
         (whole.replace(b'\\"length\\": 160', b'\\"length\\": 960'), "do not match its checksum"),
-        (whole.replace(b'"tq_cache":"2"', b'"tq_cache":"7"'), "has format 7, but this tq reads 1 and 2"),
+        (whole.replace(b'"tq_cache":"3"', b'"tq_cache":"7"'), "format 7, but this tq reads 1 and 2 and 3"),
         (pickle.dumps(cache), "is not a cache"),
     ):
         path.write_bytes(content)

@@ -148,7 +148,8 @@ def later_logits(model, cache, sizes, padding=(0,)):
 
 
 def usage(cache):
-    return {"nbytes": cache.nbytes, "bits_per_value": cache.bits_per_value}
+    ids = 0 if cache.text.ids is None else cache.text.ids.nbytes  # The release kept none.
+    return {"nbytes": cache.nbytes - ids, "bits_per_value": cache.bits_per_value}
 
 
 def run_cache(name, backend):

@@ -14,7 +14,8 @@ use: `centring` and `outliers` wrap another method, `transform` has the fitted b
 recent tokens in 8 bits. `eviction` drops tokens from the prompt, and `rope` undoes the position encoding.
 
 `models` prepares a model for call 3, `scoring` describes its scores, and `sdpa` is the attention of the
-prompt and of plain caches. `saving` keeps a cache in a file, for the model that `identity` describes.
-`weights` finds that model's tensors, and `stock_layers` looks after the layers that are not packed.
-`names` turns a name into a recipe, and `costs` predicts its bytes.
+prompt and of plain caches. The model's hooks check its input against the cache's `text`, and `passes` undoes
+a call that fails. `saving` keeps a cache in a file, for the model that `identity` describes. `weights` finds
+that model's tensors, and `stock_layers` looks after the layers that are not packed. `names` turns a name
+into a recipe, and `costs` predicts its bytes.
 """

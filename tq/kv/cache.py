@@ -1,6 +1,7 @@
 """A transformers cache that holds keys and values as packed codes."""
 
-from copy import deepcopy
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,15 +12,16 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 from tq.backends import Backend
 from tq.files import FilePath
 from tq.kv import saving, stock_layers
-from tq.kv.history import History
 from tq.kv.identity import Identity
 from tq.kv.interface import Handle, exact_attention, outside_graph
 from tq.kv.layer import PackedLayer
 from tq.kv.models import select_attention
 from tq.kv.names import as_recipe, has_baseline
+from tq.kv.passes import Pass
 from tq.kv.recipe import Recipe
 from tq.kv.rope import find_rope
 from tq.kv.scoring import Scoring
+from tq.kv.text import Text, secret_of
 from tq.kv.weights import device_of
 
 
@@ -47,25 +49,32 @@ class TurboQuantCache(Cache):
             if hasattr(maker, "check_model"):
                 maker.check_model(model)
         self._backend = Backend(backend, device_of(model))
-        # What undoes the current forward pass: by their places, the layers' histories from before it.
-        self.before_pass: dict[int, History | None] = {}
+        self.open_pass: Pass | None = None
+        self.text, self.is_torn = Text(), False
 
         # The stock cache knows which layers slide and which are recurrent. Recurrent layers stay as they
         # are, and so do the layers that attend to an image.
-        layers = DynamicCache(config=model.config).layers
+        self._stock_cache = partial(DynamicCache, config=model.config)
+        layers = self._stock_cache().layers
         config = model.config.get_text_config(decoder=True)
         cross_attention = getattr(config, "cross_attention_layers", None) or ()
+        # The Phi models have another RoPE for texts longer than this. See `__bool__`.
+        self._short_context = getattr(config, "original_max_position_embeddings", None) or -1
+        rope = getattr(config, "rope_parameters", None) or {}
+        is_longrope = rope.get("rope_type") == "longrope"
+        self._rope_switch = rope.get("original_max_position_embeddings", 0) if is_longrope else 0
+        lengths = (1, self._rope_switch + 1) if self._rope_switch else (1,)
+        undoes_rope = self.recipe.centre or callable(self.recipe.keys)
+        self.ropes = {}  # For each layer, that of a short text, and that of a long one if there is another.
         for index, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and index not in cross_attention:
                 sliding_window = getattr(layer, "sliding_window", None)
-                rope = find_rope(model, index) if self.recipe.centre or callable(self.recipe.keys) else None
-                layers[index] = PackedLayer(
-                    self.recipe, self._backend, index, len(layers), sliding_window, rope
-                )
+                self.ropes[index] = [find_rope(model, index, n) if undoes_rope else None for n in lengths]
+                layers[index] = PackedLayer(self.recipe, self._backend, index, len(layers), sliding_window)
                 if cross_attention:  # Such a model asks every layer how many keys of an image it holds.
                     layers[index].keys = torch.empty(0)
         super().__init__(layers=layers)
-        self._empty_layers = {i: deepcopy(x) for i, x in enumerate(layers) if isinstance(x, DynamicLayer)}
+        self.packed = [layer for layer in layers if isinstance(layer, PackedLayer)]  # These hold codes.
         self.is_hybrid = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
 
         name = type(model).__name__
@@ -74,11 +83,12 @@ class TurboQuantCache(Cache):
         if self.recipe.evict and all(layer.is_sliding for layer in self.packed):
             raise NotImplementedError(f"{name} has only sliding-window layers: none can evict")
         self._last_updated = self.packed[0].index
-        # The Phi models have another RoPE for texts longer than this. See `__bool__`.
-        self._short_context = getattr(config, "original_max_position_embeddings", None) or -1
-        self._rope_switches = (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
         self._registration = select_attention(model)  # An unpickled cache needs the function too.
-        self.identity = Identity.of(model)
+        self.identify(model)
+
+    def identify(self, model: Any) -> None:
+        """Note which model fills the cache, for a file to say."""
+        self.identity, self.secret = Identity.of(model), secret_of(model)
 
     @outside_graph
     def update(
@@ -92,12 +102,14 @@ class TurboQuantCache(Cache):
             waiting.store()
         self._last_updated = layer_idx
         past, count = layer.get_seq_length(), key_states.shape[-2]
-        if self._rope_switches and 0 < past <= self._short_context < past + count:
+        if not past:
+            layer.rope = self.ropes[layer_idx][-1 if count > self._rope_switch else 0]
+        elif past <= self._rope_switch < past + count:
             raise NotImplementedError(
-                f"this model changes its RoPE after {self._short_context} tokens, and must then compute all "
+                f"this model changes its RoPE after {self._rope_switch} tokens, and must then compute all "
                 "its keys again: call reset(), and give it the whole text as the prompt"
             )
-        step = Step(self, layer_idx, key_states, value_states, past)
+        step = Step(self, layer, key_states, value_states, past)
         try:
             step.needs_queries = layer.receive(key_states, value_states)
         except BaseException:
@@ -109,19 +121,23 @@ class TurboQuantCache(Cache):
             step.store()
         return step, step  # The model takes these for its keys and values.
 
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """A recurrent first layer would give its own counter: a tensor that is changed in place."""
+        return super().get_seq_length(self.packed[0].index if self.is_hybrid and not layer_idx else layer_idx)
+
     @property
-    def packed(self) -> list[PackedLayer]:
-        """The layers that hold codes."""
-        return [layer for layer in self.layers if isinstance(layer, PackedLayer)]
+    def stock(self) -> dict[int, Any]:
+        """The layers that stay as transformers made them, by their places."""
+        return {i: layer for i, layer in enumerate(self.layers) if not isinstance(layer, PackedLayer)}
 
     @property
     def nbytes(self) -> int:
-        """The storage held: codes, exact tokens, statistics, spare capacity and any unpacked layers."""
+        """The storage held: codes, exact tokens, statistics, ids, spare capacity and unpacked layers."""
         return self._usage()[0]
 
     @property
     def bits_per_value(self) -> float:
-        """`nbytes` less the spare capacity, in bits for each number that a plain cache would hold."""
+        """`nbytes` less the ids and spare capacity, in bits for each number that a plain cache would hold."""
         held, spare, values = self._usage()
         return 8 * (held - spare) / values if values else 0.0
 
@@ -133,24 +149,64 @@ class TurboQuantCache(Cache):
     def _usage(self) -> tuple[int, int, int]:
         rows = [x.usage() if isinstance(x, PackedLayer) else stock_layers.usage(x) for x in self.layers]
         held, spare, values = map(sum, zip(*rows, strict=True))
-        return held, spare, values
+        ids = 0 if self.text.ids is None else self.text.ids.nbytes
+        return held + ids, spare + ids, values
+
+    def check_whole(self) -> None:
+        if self.is_torn or len({layer.get_seq_length() for layer in self.packed}) > 1:
+            raise ValueError(
+                "a call was interrupted or failed halfway through this cache, so its layers may not agree: "
+                "call reset(), and give it the whole text again"
+            )
 
     def crop(self, tokens_to_remove: int) -> None:
         """Forget the last tokens: `crop(-5)` removes five."""
         tokens_to_remove = int(tokens_to_remove)
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes a negative number of tokens to remove, not {tokens_to_remove}")
-        others = [layer for layer in self.layers if not isinstance(layer, PackedLayer)]
+        self.check_whole()
+        length = self.get_seq_length() + tokens_to_remove
         for layer in self.packed:
             layer.check_crop(tokens_to_remove)
-        for layer in others + self.packed:  # Recurrent layers go first, because they may still refuse.
-            layer.crop(tokens_to_remove)
+        if length <= 0:
+            return self.reset()
+        for layer in self.stock.values():
+            stock_layers.check_crop(layer, -tokens_to_remove, length)
+        self._change(super().crop, tokens_to_remove, lambda ids: ids[:, :length].clone())
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._select(lambda rows: rows[indices])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select(lambda rows: rows.repeat_interleave(repeats))
+
+    reorder_cache = batch_select_indices
+
+    def _select(self, choose: Callable[[Tensor], Tensor]) -> None:
+        """Keep the chosen sequences. Every kind of layer can reorder them, but not every kind can select."""
+        self.check_whole()
+        if self.packed[0].is_initialized:
+            batch, *_, device = self.packed[0].signature
+            rows = choose(torch.arange(batch, device=device)).flatten()
+            self._change(super().reorder_cache, rows, lambda ids: ids[rows.to(ids.device)])
+
+    def _change(self, layers: Callable[[Any], None], argument: Any, ids: Callable[[Tensor], Tensor]) -> None:
+        """Change the layers one by one, and then the ids. An interrupt in between leaves the cache torn."""
+        self.is_torn = True
+        layers(argument)
+        self.text, self.is_torn = self.text.mapped(ids), False
 
     def reset(self) -> None:
-        """Forget everything. Unpacked attention layers are replaced, since `reset` may only zero them."""
-        super().reset()
-        for index, layer in self._empty_layers.items():
-            self.layers[index] = deepcopy(layer)
+        """Forget everything. Unpacked layers are replaced, since their own `reset` keeps the batch size."""
+        self.is_torn = True
+        layers = self._stock_cache().layers
+        for layer in self.packed:
+            layer.reset()
+            layers[layer.index] = layer
+        self.layers[:] = layers
+        if self.packed[0].record_past:
+            self.activate_past_recording()
+        self.text, self.open_pass, self.is_torn = Text(), None, False
 
     def save(self, path: FilePath) -> None:
         """Write a safetensors file. If that is interrupted, a file that was already there stays whole."""
@@ -189,22 +245,14 @@ class Step(Handle):
 
     needs_queries = False
 
-    def __init__(self, cache: TurboQuantCache, place: int, keys: Tensor, values: Tensor, past: int) -> None:
-        self.cache, self.place, self.new_keys, self.new_values = cache, place, keys, values
-        self.layer: PackedLayer = cache.layers[place]
-        count = keys.shape[-2]
-        self.past, self.length = past, past + count  # With no past, this is the prompt.
+    def __init__(
+        self, cache: TurboQuantCache, layer: PackedLayer, keys: Tensor, values: Tensor, past: int
+    ) -> None:
+        self.cache, self.layer, self.new_keys, self.new_values = cache, layer, keys, values
+        self.before, self.open_pass = layer.history, cache.open_pass
+        self.past, self.length = past, past + keys.shape[-2]  # With no past, this is the prompt.
         self.visible = self.length - self.layer.first_visible(past)
         self.history: Any = None  # What these tokens' queries read, once the tokens are stored.
-
-        # A prompt or a turn may fail in any layer, so each step hands the old histories on to the next.
-        # A decode step does not, since they would keep old buffers alive when all layers grow.
-        # Nor does a hybrid model's later turn, since its recurrent layers cannot be put back.
-        earlier, cache.before_pass, self.before = cache.before_pass, {}, {place: self.layer.history}
-        if not past or (count > 1 and not cache.is_hybrid):
-            self.before |= {other: history for other, history in earlier.items() if other < place}
-            if self.layer is not cache.packed[-1]:
-                cache.before_pass = self.before
 
     def attend(self, query: Tensor, scoring: Scoring) -> Tensor:
         count, mask = query.shape[2], scoring.mask
@@ -222,7 +270,7 @@ class Step(Handle):
         if self.history is not None and not self.needs_queries:
             return
         layer = self.layer
-        layer.history, layer.waiting = self.before[self.place], None
+        layer.history, layer.waiting = self.before, None
         try:
             self.history = layer.append(self.new_keys, self.new_values, query, scoring)
         except BaseException:
@@ -231,12 +279,10 @@ class Step(Handle):
         self.needs_queries &= query is None
 
     def undo(self) -> None:
-        cache = self.cache
-        for place, history in self.before.items():
-            cache.layers[place].history = history
-        self.layer.waiting, cache.before_pass = None, {}
-        if not any(layer.is_initialized for layer in cache.packed):
-            cache.reset()  # A failed prompt has also passed through the recurrent layers.
+        if self.open_pass is None:  # `update` was called by hand.
+            self.layer.history, self.layer.waiting = self.before, None
+        elif self.open_pass is self.cache.open_pass:
+            self.open_pass.undo(self.cache)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """A layer that shares another's keys and values asks for them on its own device."""

@@ -87,9 +87,14 @@ class Identity:
         _MODELS[identity] = weakref.ref(model)
         return identity
 
+    @property
+    def model(self) -> Any:
+        """The model that this was taken from, or None if it is no longer there."""
+        return _MODELS[self]() if self in _MODELS else None
+
     def stored(self) -> dict[str, Any]:
         """The fields for a file. The checksums are taken now, if the model is still there and the same."""
-        fields, model = asdict(self), _MODELS[self]() if self in _MODELS else None
+        fields, model = asdict(self), self.model
         if model is not None and not self.difference(model):
             fields["checksums"] = [checksum(model, dtype) for dtype in HALVES]
         return fields

@@ -1,6 +1,5 @@
 """One attention layer of the cache. It appends tokens to its `History`, and answers their queries from it."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -108,7 +107,7 @@ class PackedLayer(CacheLayerMixin):
                 "keys and values must both be (batch, heads, tokens, dim) and not empty, not "
                 f"{shape} and {value_shape}"
             )
-        if shape[2] > 1 or self.history is None:  # A decode step is not checked, since that waits for a GPU.
+        if keys.is_cpu or shape[2] > 1 or self.history is None:  # A decode step must not wait for a GPU.
             check_finite(keys, f"the keys of layer {self.index}")
             check_finite(values, f"the values of layer {self.index}")
         if self.history is None:
@@ -217,23 +216,13 @@ class PackedLayer(CacheLayerMixin):
         batch, heads, widths = self.signature[:3]
         return held, spare, batch * heads * (length - keep_from) * sum(widths)
 
-    def map_sequences(self, function: Callable[[Tensor], Tensor]) -> None:
-        """Apply a function that reorders, repeats or selects along the batch to all that the layer holds."""
-        self.flush()
-        if self.history is not None:
-            self.history = self.history.mapped(function)
-            self.signature = (len(self.history.sink_positions), *self.signature[1:])
-
     # The rest is what transformers asks of any layer.
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.map_sequences(lambda x: x.index_select(0, beam_idx.to(x.device)))
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.map_sequences(lambda x: x.repeat_interleave(repeats, dim=0))
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        self.map_sequences(lambda x: x[indices])
+        self.flush()
+        if self.history is not None:
+            self.history = self.history.mapped(lambda x: x.index_select(0, beam_idx.to(x.device)))
+            self.signature = (len(beam_idx), *self.signature[1:])
 
     def get_seq_length(self) -> int:
         if self.waiting is not None:

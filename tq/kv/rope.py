@@ -54,9 +54,10 @@ def apply_rope(x: Tensor, rope: Rope | None, positions: Tensor) -> Tensor:
     return y
 
 
-def find_rope(model: Any, layer: int) -> Rope | None:
+def find_rope(model: Any, layer: int, length: int | None = None) -> Rope | None:
     """The layer's encoding, or `None` where it has none or the model does not keep it in the usual place.
 
+    Some models' frequencies depend on the text's `length`. Without it, they are those of the last call.
     A wrong answer loses the gain from centring but nothing else, since the cache adds back exactly what it
     subtracted. That is also what happens when a dynamic RoPE changes its frequencies in mid-text.
     """
@@ -65,13 +66,17 @@ def find_rope(model: Any, layer: int) -> Rope | None:
     uses_rope = getattr(config, "no_rope_layers", None)  # Despite the name, 1 marks a layer with RoPE.
     if rotary is None or (uses_rope and not uses_rope[layer]):
         return None
+    source = sys.modules[type(rotary).__module__]
     kinds = getattr(config, "layer_types", None)  # Gemma's sliding layers have frequencies of their own.
-    frequencies = getattr(rotary, f"{kinds[layer]}_inv_freq", None) if kinds else None
-    if frequencies is None:
-        frequencies = getattr(rotary, "inv_freq", None)
+    prefix = f"{kinds[layer]}_" if kinds and hasattr(rotary, f"{kinds[layer]}_inv_freq") else ""
+    frequencies = getattr(rotary, f"{prefix}inv_freq", None)
+    if length and (kind := getattr(rotary, "rope_type", None)) in ("dynamic", "longrope"):
+        frequencies = getattr(rotary, "original_inv_freq", frequencies)
+        if length > 1:
+            frequencies = source.ROPE_INIT_FUNCTIONS[kind](config, device="cpu", seq_len=length)[0]
     if frequencies is None or frequencies.is_meta:
         return None
     # No setting says how channels are paired, but the model's own `rotate_half` shows it.
-    rotate_half = getattr(sys.modules[type(rotary).__module__], "rotate_half", None)
+    rotate_half = getattr(source, "rotate_half", None)
     interleaved = rotate_half is not None and int(rotate_half(torch.arange(4, device="cpu"))[0]) == -1
     return Rope(tuple(round(f / (2 * math.pi) * 2**32) % 2**32 for f in frequencies.tolist()), interleaved)

@@ -20,30 +20,44 @@ from tq.kv.layer import PackedLayer
 from tq.kv.method import Method
 from tq.kv.names import as_recipe, name_with, recipes
 from tq.kv.recipe import QUANTIZERS, Recipe
+from tq.kv.rope import Rope
 from tq.kv.store import Store
+from tq.kv.text import Text
 from tq.kv.weights import device_of
 from tq.layout import Layout
+from tq.numerics import blocks, check_finite
 
-FORMAT = "2"  # Format 1 lacks `window_centred`, since its windows never are.
+FORMAT = "3"  # Format 2 lacks the text. Format 1 also lacks `window_centred`, since its windows never are.
 SIDES = ("keys", "values")
 COUNTS = ("window", "recent_start", "origin", "coded")  # Fields of a `Store`.
 FUNCTIONS = ("keys", "values", "evict")  # The fields of a recipe that can hold code.
 
 
 def save(cache: Any, path: files.FilePath) -> None:
+    cache.check_whole()
     states, tensors = {}, dict[str, Tensor]()
     for index, layer in enumerate(cache.layers if cache.packed[0].is_initialized else ()):
         state, held = _layer_state(layer) if isinstance(layer, PackedLayer) else stock_layers.state(layer)
         states[index] = state
         tensors |= {f"{index}.{name}": x for name, x in held.items()}
-    header = {"model": cache.identity.stored(), "recipe": _settings(cache.recipe), "layers": states}
-    files.write(path, "cache", FORMAT, {key: json.dumps(x) for key, x in header.items()}, tensors)
+    for name, x in tensors.items():
+        if x.is_floating_point():
+            check_finite(x, f"the cache's {name}, so it is not saved")
+    dropped = min((max(x.history.oldest, x.history.crop_limit) for x in cache.packed if x.history), default=0)
+    text, ids = cache.text.stored(cache.secret, dropped)
+    header = {
+        "model": cache.identity.stored(),
+        "recipe": _settings(cache.recipe),
+        "layers": states,
+        "text": text,
+    }
+    files.write(path, "cache", FORMAT, {key: json.dumps(x) for key, x in header.items()}, tensors | ids)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | None, backend: str) -> Any:
-    header, tensors = files.read(path, "cache", "1", FORMAT)
+    header, tensors = files.read(path, "cache", "1", "2", FORMAT)
     saved_by, settings, states = (json.loads(header[key]) for key in ("model", "recipe", "layers"))
     if not _counts_fit(states, tensors):
         raise ValueError(f"{path} is damaged: its tensors do not fit the counts in its header")
@@ -61,11 +75,14 @@ def load(make: Any, path: files.FilePath, model: Any, recipe: str | Recipe | Non
         held = {name: x.to(device) for name, x in held.items()}
         if not isinstance(layer, PackedLayer):
             stock_layers.restore(layer, state, held, dtype)
-        elif state and not _restore_layer(layer, state, held, dtype):
+        elif state and not any(_restore_layer(layer, state, held, dtype, x) for x in cache.ropes[int(index)]):
             raise ValueError(
                 f"this recipe does not decode the codes in {path} as the one that made them did: "
                 f"{settings['keys']} and {settings['values']}, in a {saved_by.dtype} model"
             )
+    if "text" in tensors:
+        text = Text.restored(json.loads(header["text"]), tensors["text"], cache.secret)
+        cache.text = text.mapped(lambda ids: ids.to(usual))
     return cache
 
 
@@ -142,15 +159,29 @@ def _layer_state(layer: PackedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]
         if store.coded > store.origin:
             parts = [buffer[:, :, : store.coded - store.origin] for buffer in store.codes]
             held["codes"] = store.layout.join(*parts) if store.layout else parts[0]
+            # A GPU's decode step is not checked. NaN shows in a code's scales, or else once it is decoded.
+            spans = blocks(
+                store.origin,
+                store.coded,
+                store.sinks.shape[:2].numel() * store.sinks.shape[3],
+                parts[0].device,
+            )
+            for x in parts[1:] or (store.decoded(span.start, span.stop) for span in spans):
+                check_finite(x, f"the {side} of layer {layer.index}, so the cache is not saved")
             held["last"] = store.decoded(store.coded - 1, store.coded)
         tensors |= {f"{side}.{name}": x.to("cpu", copy=True) for name, x in held.items()}
     return state, tensors
 
 
 def _restore_layer(
-    layer: PackedLayer, state: dict[str, Any], held: dict[str, Tensor], dtype: torch.dtype | None
+    layer: PackedLayer,
+    state: dict[str, Any],
+    held: dict[str, Tensor],
+    dtype: torch.dtype | None,
+    rope: Rope | None,
 ) -> bool:
     """Fill an empty layer, and say whether its methods decode the codes as the saved layer's did."""
+    layer.rope = rope
     layer.choose_methods(*(held[f"{side}.sinks"][:, :, :0].to(dtype) for side in SIDES))
     stores = []
     for side, method, layout in zip(SIDES, layer.methods, layer.layouts, strict=True):

@@ -1,9 +1,11 @@
 """The layers that a cache leaves as transformers made them, such as recurrent ones: counting and saving."""
 
+from copy import copy
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 STATES = ("conv_states", "recurrent_states")
 COUNTS = ("cumulative_length", "cumulative_length_linear")  # The tokens seen, where the tensors hold fewer.
@@ -24,14 +26,40 @@ def usage(layer: Any) -> tuple[int, int, int]:
     return nbytes, nbytes - sum(x.nbytes for x in tensors), sum(x.numel() for x in tensors)
 
 
+def copied(layer: Any) -> Any:
+    """A copy that later passes leave alone. They replace keys and values, and change all else in place."""
+
+    def clone(x: Any) -> Any:
+        if isinstance(x, dict):
+            return {name: item if name in ("keys", "values") else clone(item) for name, item in x.items()}
+        return x.clone() if isinstance(x, Tensor) else copy(x)
+
+    twin = copy(layer)
+    twin.__dict__ = clone(vars(layer))
+    return twin
+
+
+def check_crop(layer: Any, count: int, length: int) -> None:
+    """Refuse to take `count` tokens from a recurrent layer that has not recorded its state at `length`."""
+    for i, size in getattr(layer, "conv_kernel_size", {}).items():
+        is_lost = size and layer.conv_states[i].shape[-1] < min(size, length) + count
+        if layer.recurrent_states[i] is not None:
+            is_lost = is_lost or len(getattr(layer, "recurrent_states_history", {}).get(i, ())) < count
+        if is_lost or not layer.record_past:
+            raise RuntimeError(
+                f"a recurrent layer has not recorded its state of {count} tokens ago: call "
+                "activate_past_recording() beforehand, or reset() now"
+            )
+
+
 def state(layer: Any) -> tuple[dict[str, int], dict[str, Tensor]]:
     """The layer's counts of tokens, and its tensors."""
     held = {name: x for name, x in _tensors(layer).items() if x.ndim and x.numel()}
     if unknown := [name for name in held if name.partition(".")[0] not in ("keys", "values", *STATES)]:
         raise NotImplementedError(f"a {type(layer).__name__} holds {unknown[0]}, which tq cannot save")
     for i, size in getattr(layer, "conv_kernel_size", {}).items():
-        if size:  # While the past is being recorded, the layer holds more than the convolution reads.
-            held[f"conv_states.{i}"] = held[f"conv_states.{i}"][..., -size:]
+        if size:  # While the past is being recorded, the layer holds more or less than the convolution reads.
+            held[f"conv_states.{i}"] = pad(held[f"conv_states.{i}"], (size, 0))[..., -size:]
     counts = {name: int(getattr(layer, name)) for name in COUNTS if hasattr(layer, name)}
     return counts, {name: x.to("cpu", copy=True) for name, x in held.items()}
 

@@ -81,6 +81,8 @@ class Store:
         coded = max(self.coded_until(length), self.coded) if self.waits else length
         if coded > self.coded and (coded - self.origin > self.codes[0].shape[2] or keep_from > self.origin):
             new.resize(keep_from, coded)
+            if count == 1:  # This store is kept to undo the step, and must not keep the old buffers alive.
+                self.codes, self.origin = new.codes, new.origin
         new.coded = coded
         if not (self.window or self.waits):
             new.recent_start = length

@@ -51,7 +51,8 @@ class Planner:
     def nbytes(self, tokens: int, storage: Storage, spare: bool = False) -> int:
         """The bytes that `tokens` take: codes, scales, exact tokens, statistics and recurrent states.
 
-        With `spare`, add the most room that a `TurboQuantCache` reserves as it grows: about a sixteenth.
+        With `spare`, add the most room that a `TurboQuantCache` reserves as it grows, about a sixteenth,
+        and the 4 bytes of each token's id.
         """
         if not isinstance(tokens, Integral) or tokens < 0:
             raise ValueError(f"tokens must be a whole number, 0 or more, not {tokens!r}")
@@ -59,6 +60,7 @@ class Planner:
         if not tokens:
             return 0
         plain = storage if isinstance(storage, torch.dtype) else self.dtype
+        total += 4 * tokens if spare and any(by_layer) else 0
         for layer, sides in zip(self.layers, by_layer, strict=True):
             if sides and layer.packable:
                 held = kept(recipe, layer, tokens)

@@ -1,10 +1,12 @@
 """Finding a reader's own method, which `--methods` names as `module:name`."""
 
+import ast
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -92,11 +94,38 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def _imported(module: str, file: Path, folders: list[Path]) -> Iterator[tuple[str, Path]]:
+    """The modules in these folders, other than tq's, that a file's import statements name."""
+    package = module.split(".")[: None if file.stem == "__init__" else -1]
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            above = (
+                package[: len(package) + 1 - node.level]
+                if isinstance(node, ast.ImportFrom) and node.level
+                else []
+            )
+            parts = [*above, *f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")]
+            for name in accumulate(parts, "{}.{}".format) if parts[0] != "tq" else ():
+                places = (
+                    x / f"{name.replace('.', '/')}{end}" for x in folders for end in (".py", "/__init__.py")
+                )
+                yield from ((name, place) for place in places if place.is_file())
+
+
 def source_checksums(methods: Iterable[str]) -> dict[str, str]:
-    """The SHA-256 of the file of each imported module that these methods name, to notice an edit."""
+    """The SHA-256 of the file of each imported module that these methods name, to notice an edit.
+
+    The modules that they import count too, if they lie in the working folder or beside the named one.
+    """
     found = {}
     for module in re.findall(r"([^\s/:]+):", " ".join(methods)):
         file = getattr(sys.modules.get(module), "__file__", None)
-        if file and Path(file).is_file() and (digest := checksum([Path(file)])):
-            found[f"checksum of the module {module}"] = digest["sha256"]
+        if not (file and Path(file).is_file()):
+            continue
+        root = Path(file).parents[module.count(".") + (Path(file).stem == "__init__")]
+        folders, pending = [Path.cwd()] + [root] * (root.name != "site-packages"), [(module, Path(file))]
+        for name, path in pending:
+            if (key := f"checksum of the module {name}") not in found and (digest := checksum([path])):
+                found[key] = digest["sha256"]
+                pending += _imported(name, path, folders) if path.suffix == ".py" else []
     return found

@@ -1,0 +1,44 @@
+"""One call of the model changes every layer of the cache or none. If neither is sure, the cache is torn.
+
+Hooks on the model open and close a `Pass`. PyTorch calls them after an error, but not after an interrupt. So
+the cache counts as torn from the start of a pass until it is closed or undone.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from tq.kv import stock_layers
+from tq.kv.text import as_ids
+
+
+class Pass:
+    """The tokens of a forward pass that is under way, and what the cache held before it."""
+
+    def __init__(self, cache: Any, model: Any, tokens: Tensor | None) -> None:
+        self.calls = [id(model)]  # The model, and those of its inner models that are now running.
+        self.past = cache.packed[0].get_seq_length()
+        self.ids = None if tokens is None else as_ids(tokens)
+        for layer in cache.packed:
+            layer.flush()
+        self.histories = [layer.history for layer in cache.packed]
+        # Recurrent layers change in place, and copying them would slow a decode step.
+        self.can_undo = not cache.is_hybrid or (tokens is not None and tokens.shape[1] > 1)
+        stock = cache.stock if self.can_undo and self.past else {}
+        self.stock = {index: stock_layers.copied(layer) for index, layer in stock.items()}
+        cache.is_torn, cache.open_pass = True, self
+
+    def close(self, cache: Any) -> None:
+        if self.ids is not None and cache.packed[0].get_seq_length() == self.past + self.ids.shape[1]:
+            cache.text = cache.text.extended(self.past, self.ids)
+        cache.is_torn, cache.open_pass = False, None
+
+    def undo(self, cache: Any) -> None:
+        if not self.past:
+            cache.reset()
+            return
+        for layer, history in zip(cache.packed, self.histories, strict=True):
+            layer.history, layer.waiting = history, None
+        for index, layer in self.stock.items():
+            cache.layers[index] = layer
+        cache.is_torn, cache.open_pass = not self.can_undo, None
