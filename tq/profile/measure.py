@@ -124,8 +124,10 @@ def _pieces(tokenizer: Any, documents: list[str], length: int) -> Iterator[Tenso
 
 def _new_tokens(pieces: list[Tensor]) -> int:
     """How many tokens are not repeats. The convolution hashes the run that each one ends."""
-    ids = torch.cat(pieces).numpy() if pieces else []
-    return len(ids) and len(np.unique(np.convolve(ids, 1_000_003 ** np.arange(REPEAT))[: len(ids)]))
+    if not pieces:
+        return 0
+    ids = torch.cat(pieces).numpy()
+    return len(np.unique(np.convolve(ids, 1_000_003 ** np.arange(REPEAT))[: len(ids)]))
 
 
 def heads_in_block(heads: int, dim: int, most: int) -> int:
