@@ -63,7 +63,7 @@ def test_a_run_takes_every_kind_of_name_and_records_what_ran():
     [
         ({"methods": "kivi-9"}, "unknown method"),
         ({"methods": "full"}, "always timed"),
-        ({"tasks": "x"}, "unknown task"),
+        ({"tasks": "x"}, "no task"),
     ],
 )
 def test_bad_flags_are_refused_before_a_model_loads(flags, cause):

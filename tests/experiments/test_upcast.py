@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tq.experiments.harness.upcast import BLOCK, UpcastLinear, upcast_where_faster
+from tq.experiments.harness.models import BLOCK, UpcastLinear, upcast_where_faster
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

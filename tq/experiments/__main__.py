@@ -24,15 +24,9 @@ def parser(command: str = "") -> argparse.ArgumentParser:
         parser.description = "Draw results side by side. A run's folder gives all the examples that it has."
         add("paths", nargs="+", type=Path, metavar="PATH", help="a result file, or a run's folder")
         add("--out", type=Path, default=Path("runs/drawn"), metavar="DIR", help="runs/drawn by default")
-        add("--data", type=Path, help="the data of a folder whose summary needs them again")
     elif command == "fetch":
         parser.description = "Download and check data, and print the folder that holds them: see TQ_CACHE."
-        add(
-            "names",
-            nargs="*",
-            metavar="NAME",
-            help="an experiment or a data set; by default all of them",
-        )
+        add("names", nargs="*", metavar="NAME", help="an experiment or a data set; by default all of them")
         add("--scale", choices=SCALES[1:], default="small", help="the scale of those experiments; small")
     else:
         parser.description = "Run one of the book's experiments. Repeat the command to resume it."
@@ -55,8 +49,8 @@ def _run(name: str, scale: str | None, out: Path | None, **flags: Any) -> None:
         _print([result], f"wrote {out / name}.json, with its figures and tables beside it")
 
 
-def _draw(paths: list[Path], out: Path, data: Path | None) -> None:
-    results = [open_run(path, data) if path.is_dir() else read_result(path) for path in paths]
+def _draw(paths: list[Path], out: Path) -> None:
+    results = [open_run(path) if path.is_dir() else read_result(path) for path in paths]
     if len(names := {result.get("experiment") for result in results}) > 1 or "summary" not in results[0]:
         raise ValueError(f"draw takes results of one experiment, and these are of {sorted(map(str, names))}")
     if (out / "run.json").exists():

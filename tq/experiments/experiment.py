@@ -8,12 +8,12 @@ Raise ValueError, OSError or ImportError for what a user can mend: the command p
 """
 
 import hashlib
-import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, get_type_hints
+from typing import Any, ClassVar
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -59,6 +59,10 @@ class Experiment(ABC):
     timed: ClassVar[bool] = False
     # A folder takes other values of these flags, and keeps its examples. See also `extend`.
     may_change: ClassVar[tuple[str, ...]] = ()
+    tasks: ClassVar[tuple[str, ...]] = ()  # What `--tasks` chooses from.
+    # By file stem, a function of any number of results. It returns None if they have nothing for it to show.
+    figure_makers: ClassVar[dict[str, Callable[..., Figure | None]]] = {}
+    table_makers: ClassVar[dict[str, Callable[..., Table | None]]] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -77,8 +81,10 @@ class Experiment(ABC):
         """At the `gpu` scale, the defaults that replace those of `paper` on this card."""
         return {}
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Refuse an unknown method or task. This comes before anything is fetched, loaded or written."""
+        if unknown := [task for task in self.settings.tasks or () if task not in self.tasks]:
+            raise ValueError(f"there is no task {unknown[0]!r}: --tasks takes {', '.join(self.tasks)}")
 
     def inputs(self) -> list[Path]:
         """The data files that the run reads, for the checksum."""
@@ -117,28 +123,14 @@ class Experiment(ABC):
         """
 
     @classmethod
-    @abstractmethod
     def figures(cls, *results: Result) -> dict[str, Figure]:
         """Figures by file stem, each with all these results in it. The caller sets the style."""
+        return {stem: figure for stem, make in cls.figure_makers.items() if (figure := make(*results))}
 
     @classmethod
-    @abstractmethod
     def tables(cls, *results: Result) -> dict[str, Table]:
         """Tables by file stem, likewise. The command prints the first."""
-
-    def upgrade_example(self, name: str, value: Any) -> tuple[Any, Any]:
-        """An example and its value, from a folder of format 1, which joined the fields into a name."""
-        types = get_type_hints(self.Example).values()
-        return self.Example(*(kind(x) for kind, x in zip(types, re.split("[/ ]", name), strict=False))), value
-
-    @classmethod
-    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
-        """The summary of a result of format 1, laid out as `summarise` does it."""
-        return result["summary"]
-
-    def obstacle(self, held: dict[str, Any]) -> str | None:
-        """Why today's code would compute something else than a folder with this `run.json` holds, or None."""
-        return None
+        return {stem: table for stem, make in cls.table_makers.items() if (table := make(*results))}
 
     def rng(self, *keys: object) -> np.random.Generator:
         """A generator fixed by the seed and the keys. Leave the method out of them to pair the methods."""

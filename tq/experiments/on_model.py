@@ -28,6 +28,7 @@ class OnModel(Experiment):
         return {"model": card.model}
 
     def check(self) -> None:
+        super().check()
         check_methods(self.settings.methods)
 
     @cached_property

@@ -34,8 +34,10 @@ def read_result(path: str | Path) -> Result:
     """A result file of any format, in today's."""
     result = read_json(path)
     if result["format"] == 1 and (name := result.get("experiment")) in EXPERIMENTS:
+        from tq.experiments.format1 import upgrade_summary
+
         result |= {"format": FORMAT, "command": command(name, result["settings"])}
-        result["summary"] = as_json(find(name).upgrade_summary(result), path)
+        result["summary"] = as_json(upgrade_summary(result), path)
     return result
 
 

@@ -1,9 +1,7 @@
 """Running an experiment: compute the examples that are not yet saved, then summarise them all."""
 
-import json
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +23,6 @@ UNFINISHED = {"unfinished": True}  # This marks a result that covers only some o
 WEIGHTS = "checksum of the model's weights"
 # Raise a method's number when it comes to compute something else, so that no folder mixes old and new.
 REVISIONS = {"compact": 3, "fitted": 2, "fast": 2}
-# Format 1 does not state them. These are the commits that are known to have had revision 2.
-_SECOND_REVISION = ("4c1e8dc",)
 
 
 def run(name: str, scale: str = "smoke", out: str | Path | None = None, **flags: Any) -> Result:
@@ -47,9 +43,8 @@ def settings_for(name: str, scale: str, flags: dict[str, Any]) -> dict[str, Any]
         return resolve(name, scale, kind.defaults(scale), flags)
     if not (device := read_flag("device", flags.get("device") or pick_device())).startswith("cuda"):
         raise ValueError(f"--scale gpu needs a CUDA GPU, and the device is {device}: give --scale small")
-    return resolve(
-        name, scale, kind.defaults("paper") | {"device": device} | kind.on_card(card_for(device)), flags
-    )
+    defaults = kind.defaults("paper") | {"device": device} | kind.on_card(card_for(device))
+    return resolve(name, scale, defaults, flags)
 
 
 def execute(
@@ -94,15 +89,14 @@ def execute(
     return result
 
 
-def open_run(folder: str | Path, data: Path | None = None) -> Result:
+def open_run(folder: str | Path) -> Result:
     """The result of all the examples that a folder holds, whether or not its run can go on."""
     store = Store(Path(folder))
     held = {key: x for key, x in store.held.items() if x is not None}
     listed = {key: x for key, x in held.items() if key in ("scale", "protocol", *FLAGS)}
-    fields: dict[str, Any] = {
-        key: tuple(x) if isinstance(x, list) else x for key, x in listed.items() if key != "protocol"
-    }
-    experiment = find(name := held["experiment"])(replace(Settings(**fields), data=data))
+    fields: Any = {key: tuple(x) if isinstance(x, list) else x for key, x in listed.items()}
+    fields.pop("protocol", None)  # Only format 1 has it.
+    experiment = find(name := held["experiment"])(Settings(**fields | {"data": None}))
     if not (records := dict(sorted(_held(experiment, store).items()))):
         raise ValueError(f"{folder} holds no finished example")
     checked = {"files": [], "sha256": held["data checksum"]} if "data checksum" in held else None
@@ -131,17 +125,18 @@ def _sources(settings: Settings) -> dict[str, Any]:
 def _claim(out: Path, experiment: Experiment, identity: dict[str, Any], sources: dict[str, Any]) -> Store:
     """The run's folder, unless going on there would mix two runs."""
     store = Store.claim(out, {key: x for key, x in identity.items() if key not in experiment.may_change})
-    is_same = store.held["experiment"] == identity["experiment"]
-    if is_same and (reason := experiment.obstacle(store.held)):
-        raise ValueError(f"{out} cannot go on, since {reason}. Choose another --out. `draw` still reads it")
+    if store.held["format"] == 1 and store.held["experiment"] == identity["experiment"]:
+        from tq.experiments.format1 import obstacle
+
+        if why := obstacle(store.held):
+            raise ValueError(f"{out} cannot go on, since {why}. Choose another --out. `draw` still reads it")
     store.check(identity, experiment.may_change)
     # Format 1 knew a model's folder by its path, and could keep a module's checksum in run.json.
     now = sources | {"model folder": str(Path(experiment.settings.model).resolve())}
     for record in _held(experiment, store).values():
-        if changed := [
-            key for key, old in (store.held | record["sources"]).items() if now.get(key, old) != old
-        ]:
-            raise ValueError(f"the {changed[0]} has changed since {out} was begun: choose another --out")
+        for key, old in (store.held | record["sources"]).items():
+            if now.get(key, old) != old:
+                raise ValueError(f"the {key} has changed since {out} was begun: choose another --out")
     return store
 
 
@@ -150,12 +145,9 @@ def _held(experiment: Experiment, store: Store) -> Records:
     records: Records = {}
     for record in store.records():
         if isinstance(record["example"], str):
-            text, commit = json.dumps([record["example"], record["value"]]), record["origin"]["commit"] or ""
-            revision = 2 if commit.startswith(_SECOND_REVISION) else 1
-            sources = {f"revision of {x}-B": revision for x in REVISIONS if f"{x}-" in text}
-            example, value = experiment.upgrade_example(record["example"], record["value"])
-            record |= {"example": example._asdict(), "value": value}
-            record["sources"] = sources | record.get("sources", {})
+            from tq.experiments.format1 import upgrade_record
+
+            record = upgrade_record(store.held["experiment"], experiment, record)
         _merge(records, [(experiment.Example(**record["example"]), record)])
     return records
 
@@ -201,20 +193,16 @@ def _compute(
             stamp["sources"][WEIGHTS] = now = weights_checksum(experiment.model)
             if any(record["sources"].get(WEIGHTS, now) != now for record in records.values()):
                 raise ValueError(f"the {WEIGHTS} has changed since this run was begun: choose another --out")
-    done, label = (
-        len(finished) // processes.count,
-        f"process {processes.rank}" if processes.count > 1 else None,
-    )
+    done = len(finished) // processes.count
+    label = f"process {processes.rank}" if processes.count > 1 else None
     for example in tqdm(share, label, done + len(share), initial=done, unit="example", disable=not progress):
         if old := records.get(example):
             record = old | {"value": as_json(experiment.extend(example, old["value"]), example)}
             record["later_origins"] = [*old.get("later_origins", ()), stamp["origin"]]
             record["sources"] = old["sources"] | stamp["sources"]
         else:
-            record = {
-                "example": example._asdict(),
-                "value": as_json(experiment.compute(example), example),
-            } | stamp
+            value = as_json(experiment.compute(example), example)
+            record = {"example": example._asdict(), "value": value} | stamp
         records[example] = record
         if store:
             store.save(record)

@@ -1,6 +1,6 @@
 """The book's one plot style. It is safe for colour-blind readers, and a method keeps its colour."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -75,6 +75,39 @@ def legend_below(figure: Figure, columns: int) -> None:
     pairs = (pair for ax in figure.axes for pair in zip(*ax.get_legend_handles_labels(), strict=True))
     entries = {label: handle for handle, label in pairs}
     figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns, fontsize=9)
+
+
+class Dot(NamedTuple):
+    """A value with its interval. Each `series` has a marker of its own, which the legend names."""
+
+    panel: str
+    line: str
+    series: str
+    colour: str
+    mean: float
+    low: float
+    high: float
+
+
+def dot_plot(dots: list[Dot], sharex: bool = False, **settings: Any) -> Figure:
+    """Panels side by side, which share their lines, from the top down. `settings` are those of each panel."""
+    panels, lines, series = (list(dict.fromkeys(dot[field] for dot in dots)) for field in range(3))
+    size = (2.4 + max(5.1, min(2 * len(panels), 6.4)), 1.6 + 0.28 * len(lines))
+    figure, (axes,) = plt.subplots(1, len(panels), figsize=size, sharex=sharex, sharey=True, squeeze=False)
+    for number, name in enumerate(series):
+        own, marker = [dot for dot in dots if dot.series == name], "os^Dv"[number % 5]
+        for dot in own:
+            height = lines.index(dot.line) + 0.5 * ((number + 0.5) / len(series) - 0.5)
+            axes[panels.index(dot.panel)].hlines(height, dot.low, dot.high, color=dot.colour)
+            axes[panels.index(dot.panel)].plot(dot.mean, height, marker, ms=4.5, color=dot.colour)
+        colours = {dot.colour for dot in own}
+        axes[0].plot([], [], marker, color=colours.pop() if len(colours) == 1 else GREY, label=name)
+    for ax, panel in zip(axes, panels, strict=True):
+        ax.set(title=panel, yticks=range(len(lines)), yticklabels=lines, **settings)
+        ax.set_ylim(len(lines) - 0.4, -0.6)
+        ax.grid(color="0.92")
+    legend_below(figure, 3)
+    return figure
 
 
 def use_style() -> None:

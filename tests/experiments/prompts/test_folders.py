@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import matplotlib.pyplot as plt
 import pytest
+from matplotlib.text import Text
 
 from tests.experiments.prompts.tiny_runs import FIXTURES, SIZES, assert_close, leaves, run_tiny
 from tq.experiments.experiment import find
@@ -135,5 +136,5 @@ def test_a_models_name_is_drawn_as_text(stem):
     assert all("cost$5_vs_$10" in text for text in drawn(result))
     for figure in find(result["experiment"]).figures(result).values():
         figure.draw_without_rendering()  # A formula that does not parse would raise here.
-        assert figure.subfigs[0].get_suptitle().startswith(r"cost\$5_vs_\$10")
+        assert any(text.get_text().startswith(r"cost\$5_vs_\$10") for text in figure.findobj(Text))
         plt.close(figure)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tq.experiments.data.files import read_npy, read_text
-from tq.experiments.harness.models import explaining_failure
+from tq.experiments.harness.models import load_model
 from tq.experiments.harness.store import write_atomically
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -46,14 +46,7 @@ def embed(texts: list[str], encoder: str, device: str = "cpu") -> np.ndarray:
 
 @torch.inference_mode()
 def _encode(texts: list[str], encoder: str, device: str) -> np.ndarray:
-    from transformers import AutoModel, AutoTokenizer
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    advice = "If the Hub is out of reach, give a local folder as --model"
-    with explaining_failure(f"the encoder {encoder!r}", advice, "its files may be damaged"):
-        tokenizer = AutoTokenizer.from_pretrained(encoder)
-        model = AutoModel.from_pretrained(encoder, dtype=torch.float32, use_safetensors=True).to(device)
+    model, tokenizer = load_model(encoder, device, torch.float32, causal=False)
     # Texts of like length share a batch, so that little is spent on padding.
     order = np.argsort([len(ids) for ids in tokenizer(texts, truncation=True).input_ids], kind="stable")
     vectors = np.empty((len(texts), model.config.hidden_size), np.float32)

@@ -37,7 +37,7 @@ class Distortion(Experiment):
         rotation: int
 
     needs = "about 6 GB of memory and no GPU, and under 1.5 GB of DBpedia's embeddings from the Hub."
-    figures, tables = staticmethod(report.figures), staticmethod(report.tables)
+    figure_makers, table_makers = report.FIGURES, report.TABLES
 
     @classmethod
     def defaults(cls, scale: str) -> dict[str, Any]:
@@ -131,12 +131,8 @@ def _histogram(errors: np.ndarray, step: float) -> dict[str, Any]:
     """The sums of the errors and their squares, and their bins. Bin i covers [i, i + 1) times the step."""
     bins, counts = np.unique(np.floor(errors / step), return_counts=True)
     sums = {"total": errors.sum(dtype=np.float64), "squares": np.square(errors).sum(dtype=np.float64)}
-    return {
-        "step": step,
-        "pairs": errors.size,
-        **sums,
-        "bins": dict(zip(map(int, bins), counts, strict=True)),
-    }
+    filled = dict(zip(map(int, bins), counts, strict=True))
+    return {"step": step, "pairs": errors.size, **sums, "bins": filled}
 
 
 def _point(view: str, bits: int, runs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -49,9 +49,8 @@ def histograms(*results: Result, view: str, grouped: bool = False) -> Figure:
         axes = part.subplots(len(methods), 4, sharex=True, squeeze=False, subplot_kw={"yticks": []})
         for row, (method, points) in zip(axes, methods.items(), strict=True):
             at = {point["bits"]: point for point in points}
-            shown = (
-                at.get(2, {}).get("groups", ()) if grouped else [at.get(b, {}).get("errors") for b in BITS]
-            )
+            by_bits = [at.get(bits, {}).get("errors") for bits in BITS]
+            shown = at.get(2, {}).get("groups", ()) if grouped else by_bits
             for ax, errors in zip(row, shown, strict=False):
                 ax.spines["left"].set_visible(False)
                 note = "no such pairs"
@@ -80,9 +79,8 @@ def figure3(*results: Result, view: str) -> Figure:
         for method, points in _methods(result, view).items():
             bits, colour = [point["bits"] for point in points], COLOURS.get(method, ORANGE)
             # The other built-in methods give up reconstruction error on purpose, so (b) leaves them out.
-            for ax, key in [(left, "d_prod"), (right, "d_mse")][
-                : 1 + (method == "mse" or method not in LABELS)
-            ]:
+            is_in_both = method == "mse" or method not in LABELS
+            for ax, key in [(left, "d_prod"), (right, "d_mse")] if is_in_both else [(left, "d_prod")]:
                 low, mean, high = ([f(point[key]) for point in points] for f in (min, np.mean, max))
                 ax.plot(bits, mean, "o-", ms=3.5, lw=1.3, color=colour, label=LABELS.get(method, method))
                 ax.vlines(bits, low, high, color=colour, lw=1.3)
@@ -100,30 +98,25 @@ def figure3(*results: Result, view: str) -> Figure:
     return figure
 
 
-def figures(*results: Result) -> dict[str, Figure]:
-    """The three figures, on each view."""
-    drawings: list[Any] = [histograms, partial(histograms, grouped=True), figure3]
-    return {f"figure{i}-{x}": draw(*results, view=x) for i, draw in enumerate(drawings, 1) for x in VIEWS}
-
-
-def table(results: tuple[Result, ...], view: str) -> Table:
+def table(*results: Result, view: str) -> Table:
     """Figure 3's numbers beside the paper's. Its D_prod is shown only at its own width."""
-    rows, digits = [], "{:#.3g}".format
+    rows = []
     for result in results:
-        dim, source = result["summary"]["dim"], f" ({source_label(result)})" if results[1:] else ""
+        dim = result["summary"]["dim"]
         for method, points in _methods(result, view).items():
             theirs = dim == paper.FIGURE_3_DIM and paper.FIGURE_3A.get(method.removesuffix("-orthogonal"))
             for point in points:
                 i, scaled = BITS.index(point["bits"]), dim * np.array(point["d_prod"])
-                rows.append([LABELS.get(method, method) + source, BITS[i], f"{point['stored_bits']:.3f}"])
-                rows[-1] += [digits(np.mean(point["d_mse"])), paper.FIGURE_3B[i] if method == "mse" else ""]
-                rows[-1] += [digits(scaled.mean()), f"{digits(scaled.min())} to {digits(scaled.max())}"]
-                rows[-1] += [digits(dim * theirs[i]) if theirs else ""]
-    header = ["Method", "b", "Stored bits", "D_mse", "Paper", "d · D_prod", "Range", "Paper"]
+                row = {"Method": LABELS.get(method, method), "Source": source_label(result), "b": BITS[i]}
+                row["Stored bits"] = f"{point['stored_bits']:.3f}"
+                row["D_mse"] = f"{np.mean(point['d_mse']):#.3g}"
+                row["Paper's D_mse"] = paper.FIGURE_3B[i] if method == "mse" else ""
+                row["d · D_prod"] = f"{scaled.mean():#.3g} ({scaled.min():#.3g} to {scaled.max():#.3g})"
+                rows.append(row | {"Paper's d · D_prod": f"{dim * theirs[i]:#.3g}" if theirs else ""})
     notes = "Stored bits include the scales. The range is over rotations. The paper's values are quoted."
-    return Table(header, rows, ". ".join([*_describe(results, view), notes]))
+    return Table.of(rows, ". ".join([*_describe(results, view), notes]))
 
 
-def tables(*results: Result) -> dict[str, Table]:
-    """That table, on each view."""
-    return {f"errors-{view}": table(results, view) for view in VIEWS}
+_DRAWINGS: list[Any] = [histograms, partial(histograms, grouped=True), figure3]
+FIGURES: Any = {f"figure{i}-{x}": partial(draw, view=x) for i, draw in enumerate(_DRAWINGS, 1) for x in VIEWS}
+TABLES: Any = {f"errors-{view}": partial(table, view=view) for view in VIEWS}

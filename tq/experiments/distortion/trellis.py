@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from tq.experiments.experiment import Experiment, Result
 from tq.experiments.harness.clock import race
-from tq.experiments.harness.encoders import find_encoder
+from tq.experiments.harness.quantizers import find_encoder
 from tq.experiments.harness.statistics import mean_interval
 from tq.experiments.harness.table import Table
 from tq.experiments.style import blocks, colour, source_label

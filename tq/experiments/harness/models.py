@@ -1,15 +1,16 @@
 """Choosing a device and loading a model for it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
 
-from tq.experiments.harness.upcast import upcast_where_faster
 from tq.kv.argument import cache_argument as cache_argument
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK = 512  # This many rows of a weight are upcast at a time, so no float32 copy of the model is made.
+Loaded = tuple[Any, Any]
 
 
 def pick_device() -> str:
@@ -25,42 +26,54 @@ def pick_dtype(device: str | torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
-def wait_for(device: str | torch.device) -> None:
-    """Return once the device has finished its work, so that a clock read next has timed it."""
-    if torch.device(device).type != "cpu":
-        torch.accelerator.synchronize(device)
+def load_model(name: str, device: str | torch.device, dtype: torch.dtype, causal: bool = True) -> Loaded:
+    """A causal language model or else an encoder, frozen, and its tokenizer, from the Hub or a folder."""
+    # transformers takes seconds to import, and the experiments on vectors seldom need it.
+    from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import logging
 
-
-@contextmanager
-def explaining_failure(what: str, advice: str, damage: str) -> Iterator[None]:
-    """Turn a failure to load into an OSError, with `advice` for missing files and `damage` for bad ones."""
+    logging.disable_progress_bar()
+    kind, wanted = (AutoModelForCausalLM, "a causal language model") if causal else (AutoModel, "an encoder")
     try:
-        yield
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        # Weights in any other format are pickles, which can run code.
+        model = kind.from_pretrained(name, dtype=dtype, use_safetensors=True)
     except OSError as error:
-        raise OSError(f"could not load {what}. {advice}. The cause: {error}") from error
+        raise OSError(
+            f"could not load the model {name!r}. If it is gated, accept its licence on huggingface.co and "
+            f"run `hf auth login`. If the Hub is out of reach, give a local folder. The cause: {error}"
+        ) from error
     except MemoryError:
         raise
     except Exception as error:  # The readers of damaged weights, configs and tokenizers share no class.
         raise OSError(
-            f"could not load {what}: {damage}. The cause: {type(error).__name__}: {error}"
+            f"could not load the model {name!r}: its files are damaged, or are not those of {wanted}. "
+            f"The cause: {type(error).__name__}: {error}"
         ) from error
-
-
-def load_model(name: str, device: str | torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    """A causal language model, frozen for inference, and its tokenizer, from the Hub or a folder."""
-    # transformers takes seconds to import, and the experiments on vectors never need it.
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    advice = (
-        "If it is gated, accept its licence on huggingface.co and run `hf auth login`. "
-        "If the Hub is out of reach, give a local folder"
-    )
-    damage = "its files are damaged, or are not those of a causal language model"
-    with explaining_failure(f"the model {name!r}", advice, damage):
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        # Weights in any other format are pickles, which can run code.
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
     upcast_where_faster(model.to(device))
     return model.eval().requires_grad_(False), tokenizer
+
+
+class UpcastLinear(nn.Linear):
+    """A linear layer that keeps 16-bit weights and multiplies in float32.
+
+    Without AVX-512, PyTorch multiplies 16-bit matrices one dot product at a time, at a tenth of float32's
+    speed. Both ways sum in float32 and round once, so upcasting changes only the order of the sums.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.numel() <= self.in_features or x.device.type != "cpu":  # One token is as fast without.
+            return super().forward(x)
+        weights, wide = self.weight.split(BLOCK), x.float()
+        biases = [None] * len(weights) if self.bias is None else self.bias.float().split(BLOCK)
+        blocks = [linear(wide, w.float(), b).to(x.dtype) for w, b in zip(weights, biases, strict=True)]
+        return torch.cat(blocks, dim=-1)
+
+
+def upcast_where_faster(model: nn.Module) -> None:
+    """Make the model's 16-bit linear layers upcast, if their processor has no 16-bit arithmetic."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX2":
+        return
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.element_size() == 2:
+            layer.__class__ = UpcastLinear

@@ -1,18 +1,22 @@
 """Ways to store a set of vectors, by name: `tq`'s quantizers, and a reader's own as `module:name`."""
 
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tq.backends import Backend
+from tq.base import Quantizer
 from tq.experiments.harness.own_methods import check_maker, construct, import_own, is_own, naming_failures
 from tq.kv import method as protocol
 from tq.kv.recipe import Recipe
 from tq.numerics import check_finite
 from tq.qjl import TurboQuantProd
-from tq.quantizer import Quantizer, TurboQuantMSE
+from tq.quantizer import TurboQuantMSE
 from tq.trellis import TrellisQuantizer
 
 # A name -> its label in a figure, and what makes the quantizer from (dim, bits, seed).
@@ -74,3 +78,21 @@ class Encoded:
 
 def _positions(head: Tensor) -> Tensor:
     return torch.arange(head.shape[2], device=head.device)
+
+
+@contextmanager
+def quiet_fallback() -> Iterator[None]:
+    """Hide the warning that PyTorch runs in place of a kernel, for a result that records which one ran."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "tq is using plain PyTorch", RuntimeWarning)
+        yield
+
+
+def find_encoder(
+    quantizer: Quantizer, device: torch.device, backend: str = "auto"
+) -> tuple[str, Callable[[Tensor], Tensor]]:
+    """The name of the backend that serves, and its function from (vectors, dim) float32 to their codes."""
+    kernels = Backend(backend, device)
+    with quiet_fallback():
+        fused = kernels.find("encoder", quantizer, device)
+    return (kernels.expected, fused) if fused else ("torch", quantizer.encode_unchecked)

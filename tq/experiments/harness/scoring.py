@@ -1,11 +1,15 @@
-"""How far a cache moves a model's predictions: KL from the plain cache, and the loss on the true text."""
+"""How far a cache moves a model's predictions, and whether those predictions read its codes at all."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionCacheLayerMixin
 
-from tq.experiments.harness.models import cache_argument
+from tq.baselines.exact import Exact
+from tq.kv.argument import cache_argument
+from tq.kv.layer import PackedLayer
 
 
 @torch.no_grad()
@@ -28,3 +32,29 @@ def kl_and_loss(logits: Tensor, plain: Tensor, targets: Tensor) -> tuple[Tensor,
         kl.append((theirs.exp() * (theirs - ours)).sum(-1))
         loss.append(-ours.gather(-1, true.to(ours.device)[:, None])[:, 0])
     return torch.cat(kl).cpu(), torch.cat(loss).cpu()
+
+
+def compressed_tokens(cache: Cache, position: int) -> int:
+    """How many held tokens the query at `position` reads from codes or has lost to eviction, in any layer.
+
+    A cache that compressed nothing must get no score, and logits cannot tell this: in 16 bits, the order of
+    the arithmetic moves them about as far as good codes do.
+    """
+    return max((_in_layer(layer, position) for layer in cache.layers), default=0)
+
+
+def _in_layer(layer: Any, position: int) -> int:
+    is_plain = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+    # A layer that shares another's keys and values has no length of its own.
+    if is_plain or isinstance(layer, LinearAttentionCacheLayerMixin) or not hasattr(layer, "get_seq_length"):
+        return 0
+    if not isinstance(layer, PackedLayer) or (history := layer.history) is None:
+        return int(layer.get_seq_length())  # Other caches, such as transformers' quantized one, code it all.
+    first = max(position + 1 - layer.sliding_window, 0) if layer.sliding_window else 0
+    sinks, counts = history.sink_positions[0].tolist(), []
+    for store in (history.keys, history.values):
+        evicted = 0 if layer.is_sliding else store.origin
+        stop = min(store.coded_until(position), position + 1 - store.window, history.length)
+        coded = range(0) if isinstance(store.method, Exact) else range(max(first, store.origin), stop)
+        counts.append(evicted + len(coded) - sum(sink in coded for sink in sinks))
+    return max(counts)

@@ -60,9 +60,8 @@ def _device(given: Any) -> str:
 
 def flag(default: Any, read: Callable[[Any], Any], help: str) -> Any:
     """A field that is also a flag. `read` checks what a user gave, as text or as a Python value."""
-    return field(
-        default=default, metadata={"read": read, "help": help, "is_list": read in (_words, _numbers)}
-    )
+    is_list = read in (_words, _numbers)
+    return field(default=default, metadata={"read": read, "help": help, "is_list": is_list})
 
 
 @dataclass(frozen=True)

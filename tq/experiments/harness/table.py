@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 _LATEX = str.maketrans(
@@ -26,6 +26,15 @@ class Table:
         for row in self.rows:
             if len(row) != len(self.header):
                 raise ValueError(f"the row {row} has {len(row)} cells, but the header has {len(self.header)}")
+
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, object]], caption: str = "") -> "Table":
+        """From each row's cells by heading. An empty column is left out, as is a "Source" that all share."""
+        headings = dict.fromkeys(heading for row in rows for heading in row)
+        if len({row.get("Source") for row in rows}) == 1:
+            headings.pop("Source", None)
+        header = [x for x in headings if any(row.get(x, "") != "" for row in rows)] or ["Nothing is measured"]
+        return cls(header, [[row.get(x, "") for x in header] for row in rows], caption)
 
     def text(self) -> str:
         """Aligned columns, with the caption under them."""
@@ -53,6 +62,14 @@ class Table:
 
     def _repr_markdown_(self) -> str:
         return self.markdown()
+
+
+def interval(value: Mapping[str, float] | None, spec: str) -> str:
+    """A cell for a mean, with its interval if that has any width."""
+    if not value:
+        return ""
+    mean, low, high = (format(value[key], spec) for key in ("mean", "low", "high"))
+    return mean if value["low"] == value["high"] else f"{mean} ({low} to {high})"
 
 
 def _plain(cell: object) -> str:

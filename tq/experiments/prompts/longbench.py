@@ -5,17 +5,16 @@ nothing, so the other scales follow the benchmark's own script, which uses one e
 """
 
 import re
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tq.experiments import paper
-from tq.experiments.experiment import Result
 from tq.experiments.harness.cards import Card
 from tq.experiments.prompts import longbench_rows as data
-from tq.experiments.prompts.experiment import Prompts, Question
+from tq.experiments.prompts import report
+from tq.experiments.prompts.experiment import AVERAGE, Prompts, Question
 from tq.experiments.prompts.longbench_tasks import EVERY_TASK, OWN, score
-from tq.experiments.prompts.summary import AVERAGE, objection
 
 PASS = 25  # If the plain cache averages less than this, the tasks test the model and not the caches.
 Limits = tuple[int | None, int | None]  # A task's rows and a reply's tokens. None leaves the benchmark's own.
@@ -35,6 +34,11 @@ class LongBench(Prompts):
         "a GPU of 48 GB or more, and days on one: 3,668 long prompts, each through every method. It "
         "downloads 16 GB of gated weights and, unless --data holds them, LongBench's rows and templates."
     )
+    figure_makers = {"longbench_changes": report.changes_plot}
+    table_makers = {
+        "table1": partial(report.scores_table, quoted=True),
+        "longbench_changes": report.changes_table,
+    }
 
     @classmethod
     def on_card(cls, card: Card) -> dict[str, Any]:
@@ -108,16 +112,3 @@ class LongBench(Prompts):
 
     def parts(self, example: Example) -> dict[str, float]:
         return {EVERY_TASK[example.task].category: 0, AVERAGE: PASS}
-
-    @classmethod
-    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
-        old, parts = result["summary"], dict[str, Any]()
-        for name, method in old.pop("methods").items():
-            for column, found in method.pop("columns").items():
-                tasks = {x: n for x, n in old["rows"].items() if column in (AVERAGE, EVERY_TASK[x].category)}
-                parts.setdefault(column, {"prompts": sum(tasks.values()), "tasks": tasks, "methods": {}})
-                found["score"] = {"mean": found["score"]}
-                found["scores"] = [score for task in tasks for score in method["scores"][task]]
-                parts[column]["methods"][name] = (method if column == AVERAGE else {}) | found
-        parts[AVERAGE] |= old | {"not_evidence": objection(parts[AVERAGE]["methods"], PASS)}
-        return parts

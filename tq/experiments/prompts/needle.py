@@ -4,22 +4,18 @@ The needle is scored on a greedy reply. A key counts if each of its digits is th
 is, if greedy decoding would write it, given that the earlier keys were answered well.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from tq.experiments import paper
-from tq.experiments.experiment import Result
 from tq.experiments.harness.cards import Card
-from tq.experiments.harness.table import Table
 from tq.experiments.prompts import report
-from tq.experiments.prompts.experiment import Prompts, Question
+from tq.experiments.prompts.experiment import Prompts, Question, Record
 from tq.experiments.prompts.haystack import Haystack, prose, prose_files, word_share
-from tq.experiments.prompts.summary import Record, objection
 
 KEYS = 8
 PASS = {"needle": 0.9, "keys": 0.75}  # Below these, a task is testing the model and not the caches.
@@ -58,6 +54,14 @@ class Needle(Prompts):
         "an 80 GB GPU: at 104,000 tokens the weights take 16 GB, and the plain and the lossless cache 14 GB "
         "each. It downloads 16 GB of gated weights, and three novels unless --data gives as long a text."
     )
+    figure_makers = {
+        "figure4": report.heat_maps,
+        "several_keys": partial(report.changes_plot, parts=["keys"]),
+    }
+    table_makers = {
+        "needle_scores": partial(report.changes_table, part="needle"),
+        "several_keys": partial(report.changes_table, part="keys"),
+    }
 
     @classmethod
     def on_card(cls, card: Card) -> dict[str, Any]:
@@ -116,33 +120,3 @@ class Needle(Prompts):
         if "keys" in summary:
             summary["keys"] |= {"length": self.size.key_length, "keys": KEYS}
         return summary
-
-    @classmethod
-    def figures(cls, *results: Result) -> dict[str, Figure]:
-        needles, keys = ([x for x in results if task in x["summary"]] for task in ("needle", "keys"))
-        figures = {"figure4": report.heat_maps(*needles)} if needles else {}
-        return figures | ({"several_keys": report.changes_plot(*keys, parts=["keys"])} if keys else {})
-
-    @classmethod
-    def tables(cls, *results: Result) -> dict[str, Table]:
-        stems = {"needle": "needle_scores", "keys": "several_keys"}
-        tasks = [task for task in stems if any(task in x["summary"] for x in results)]
-        return {stems[task]: report.changes_table(*results, part=task) for task in tasks}
-
-    def upgrade_example(self, name: str, value: Record) -> tuple[Example, Record]:
-        task, *rest = name.split("/")
-        first, depth, row = [*map(int, rest), 0, 0][:3]
-        length, row = (self.size.key_length, first) if task == "keys" else (first, row)
-        return self.Example(task, depth, length, row), value | {"tokens": length}
-
-    @classmethod
-    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
-        for task, part in result["summary"].items():
-            for method in part["methods"].values():
-                method |= {"bits": np.mean(method["bits"]), "bits_by_prompt": method["bits"]}
-            lengths, prompts = part.get("lengths") or [part["length"]], part["prompts"]
-            part |= {"tasks": {task: prompts}, "mean_tokens": np.mean(lengths), "cut_prompts": 0}
-            part["not_evidence"] = objection(part["methods"], PASS[task])
-            if task == "needle":
-                part["cells"] = np.arange(prompts) * len(lengths) * len(part["depths"]) // prompts
-        return result["summary"]

@@ -16,11 +16,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tq.experiments.experiment import Result
 from tq.experiments.harness.cards import Card
-from tq.experiments.prompts.experiment import Prompts, Question
+from tq.experiments.prompts import report
+from tq.experiments.prompts.experiment import AVERAGE, Prompts, Question
 from tq.experiments.prompts.haystack import prose, prose_files
-from tq.experiments.prompts.summary import AVERAGE
 
 NEEDLES = [f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)]
 TASKS = (*NEEDLES, "niah_multiquery", "niah_multivalue", "ruler_vt", "ruler_cwe", "ruler_fwe")
@@ -49,6 +48,8 @@ class Ruler(Prompts):
         "a GPU of 48 GB or more, and days on one: 5,500 long prompts, each through every method. It "
         "downloads 16 GB of gated weights, and three novels unless --data gives a text."
     )
+    figure_makers = {"ruler_changes": report.changes_plot}
+    table_makers = {"ruler_scores": report.scores_table, "ruler_changes": report.changes_table}
 
     @classmethod
     def on_card(cls, card: Card) -> dict[str, Any]:
@@ -125,19 +126,3 @@ class Ruler(Prompts):
 
     def parts(self, example: Example) -> dict[str, float]:
         return {f"{example.length:,} tokens": PASS, AVERAGE: PASS}
-
-    def obstacle(self, held: dict[str, Any]) -> str | None:
-        return "today's prompts are drawn from other random numbers" if held["format"] == 1 else None
-
-    @classmethod
-    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
-        old = result["summary"]
-        summary = {f"{int(n):,} tokens": part for n, part in old.pop("lengths").items()} | {AVERAGE: old}
-        tasks = old["tasks"]
-        for part in summary.values():
-            part["tasks"] = dict.fromkeys(tasks, part["prompts"] // len(tasks))
-            for method in part["methods"].values():
-                method["score"] = {"mean": method["score"]}
-                if "scores" in method:
-                    method["scores"] = [score for task in tasks for score in method["scores"][task]]
-        return summary

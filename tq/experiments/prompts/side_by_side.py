@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from tq.experiments.harness.reads import compressed_tokens
-from tq.experiments.harness.scoring import kl_and_loss
+from tq.experiments.harness.scoring import compressed_tokens, kl_and_loss
 from tq.experiments.methods import FULL, bits_per_value, make_cache
 from tq.experiments.prompts.shared_steps import Caches
 from tq.kv.argument import cache_argument

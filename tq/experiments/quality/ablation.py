@@ -9,9 +9,9 @@ from transformers import Cache
 
 from tq.experiments.harness.statistics import document_interval
 from tq.experiments.methods import FULL
+from tq.experiments.quality import report
 from tq.experiments.quality.documents import Size
 from tq.experiments.quality.experiment import Quality, Scores
-from tq.experiments.quality.report import interval
 from tq.experiments.quality.trials import ByFrequency, by_depth, centred_after_rope
 from tq.kv.cache import TurboQuantCache
 from tq.kv.centring import CentredByChoice
@@ -48,6 +48,8 @@ VARIANTS = {
     "more-for-late": Variant("thirds of the layers at 2, 3, 4 bits", "book-3", _BOOK, early=-1),
     "by-frequency": Variant("key frequencies at 4 and 2 bits", "book-3", _BY_FREQUENCY),
 }
+LABELS = {f"mse-{bits}": f"Algorithm 1, {bits} bits" for bits in range(2, 9)}
+LABELS |= {name: variant.label for name, variant in VARIANTS.items()}
 
 
 class Ablation(Quality):
@@ -55,15 +57,8 @@ class Ablation(Quality):
 
     methods = ("mse-3 sinks mse-4", "mse-3 sinks window centre-after centre scales book-3 choose mse-4 mse-5")
     sizes = Quality.sizes | {"small": Size(4, 1024), "other": Size(4, 512, block=32)}
-    labels = {f"mse-{b}": f"Algorithm 1, {b} bits" for b in range(2, 9)} | {
-        k: x.label for k, x in VARIANTS.items()
-    }
-    columns = {
-        "Bits": lambda row: f"{row['bits']:.2f}",
-        "KL": lambda row: f"{row['kl']['mean']:.4f}",
-        "KL ÷ without it": lambda row: interval(row.get("step"), ".2f"),
-        "KL ÷ Algorithm 1's in equal memory": lambda row: interval(row.get("equal_memory"), ".2f"),
-    }
+    figure_makers = {"ablation": partial(report.by_method, labels=LABELS)}
+    table_makers = {"ablation": partial(report.table, columns=report.ABLATION, labels=LABELS)}
 
     def check(self) -> None:
         others = tuple(name for name in self.settings.methods if name not in VARIANTS)

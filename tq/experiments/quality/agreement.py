@@ -5,21 +5,16 @@ method reads that text in one pass: the first position at which it prefers anoth
 have parted. The end-of-text token is a token like any other here, so all texts have one length.
 """
 
-from functools import cached_property
-from statistics import median_low
+from functools import cached_property, partial
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 
-from tq.experiments.experiment import Result
-from tq.experiments.methods import FULL, method_colour, method_label
+from tq.experiments.methods import FULL
+from tq.experiments.quality import report
 from tq.experiments.quality.documents import Document, Size
 from tq.experiments.quality.experiment import Quality, Scores
-from tq.experiments.quality.report import interval
-from tq.experiments.style import colour, source_label
 from tq.kv.argument import cache_argument
 
 
@@ -32,11 +27,8 @@ class Agreement(Quality):
         "small": Size(16, 320, block=1, stride=1024),
         "paper": Size(128, 1024, prompt=512, block=1, stride=1024),
     }
-    columns = {
-        "Median tokens identical": lambda x: f"{median_low(x['agreed'])} of {x['tokens']}",
-        "Texts identical to the end": lambda x: f"{x['agreed'].count(x['tokens'])} of {len(x['agreed'])}",
-        "Choices changed": lambda x: interval(x["changed"], ".1%"),
-    }
+    figure_makers = {"agreement": report.agreement}
+    table_makers = {"agreement": partial(report.table, columns=report.AGREEMENT)}
 
     @cached_property
     @torch.no_grad()
@@ -61,26 +53,3 @@ class Agreement(Quality):
             del row["blocks"]  # Here a block is one token.
         summary["methods"].pop(FULL, None)
         return summary
-
-    @classmethod
-    def figures(cls, *results: Result) -> dict[str, Figure]:
-        """The dotted lines are what independent changes at each method's measured rate would give."""
-        names = list(dict.fromkeys(name for result in results for name in result["summary"]["methods"]))
-        shape, size = (len(results), len(names) or 1), (8, 0.8 + 1.8 * len(results))
-        figure, axes = plt.subplots(*shape, figsize=size, sharey=True, squeeze=False)
-        for result, panels in zip(results, axes, strict=True):
-            for name, row in result["summary"]["methods"].items():
-                counts = np.arange(row["tokens"] + 1)
-                axis, identical = panels[names.index(name)], np.array(row["agreed"])[:, None] >= counts
-                axis.step(counts, identical.mean(0), color=method_colour(name), lw=2)
-                axis.plot(counts, (1 - row["changed"]["mean"]) ** counts, ":", color=colour("theory"), lw=1.2)
-                axis.set(title=method_label(name), ylim=(-0.03, 1.03))
-            panels[0].set_ylabel(f"{source_label(result)}\n" * (len(results) > 1) + "share still identical")
-        figure.supxlabel("tokens written", fontsize="medium")
-        return {"agreement": figure}
-
-    @classmethod
-    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
-        summary = super().upgrade_summary(result)
-        methods = {name: row | {"tokens": summary["tokens"]} for name, row in summary["methods"].items()}
-        return summary | {"intervals": "documents", "methods": methods}

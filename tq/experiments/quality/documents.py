@@ -7,9 +7,9 @@ from torch import Tensor, tensor
 
 from tq.experiments.data.files import locate, read_text
 from tq.experiments.data.sample import sample_text
+from tq.experiments.harness.settings import Settings
 
 WIKITEXT = "wikitext2/wiki.test.raw"
-FEWEST_DOCUMENTS, FEWEST_TOKENS = 2, 1000
 
 
 class Size(NamedTuple):
@@ -32,13 +32,13 @@ def is_collection(data: Path | None) -> bool:
     return bool(data and data.is_dir() and not (data / WIKITEXT).exists())
 
 
-def text_files(data: Path | None, scale: str) -> list[Path]:
+def text_files(settings: Settings) -> list[Path]:
     """The files that the documents come from. A smoke test reads the package's sample, which is none."""
+    data = settings.data
     if not data or not is_collection(data):
-        return locate(data, WIKITEXT) if data or scale != "smoke" else []
-    if not (
-        files := sorted(x for x in data.iterdir() if x.suffix.lower() in (".txt", ".md") and x.is_file())
-    ):
+        return locate(data, WIKITEXT) if data or settings.scale != "smoke" else []
+    files = sorted(x for x in data.iterdir() if x.suffix.lower() in (".txt", ".md") and x.is_file())
+    if not files:
         raise FileNotFoundError(f"{data} holds no .txt or .md file, and no {WIKITEXT}")
     return files
 
@@ -58,8 +58,11 @@ def opening(tokenizer: Any, text: str, name: str, size: Size) -> Document:
     return Document(tensor(ids), size.prompt)
 
 
-def stretches(tokenizer: Any, files: list[Path], size: Size) -> list[Document]:
-    """One long text as several documents, each of which opens with the model's own first token."""
+def read_documents(tokenizer: Any, settings: Settings, size: Size) -> list[Document]:
+    """A folder's files, or else stretches of one long text. Each opens with the model's own first token."""
+    files = text_files(settings)
+    if is_collection(settings.data):
+        return [opening(tokenizer, read_text(x), str(x), size) for x in files[: size.documents]]
     needed = (size.documents - 1) * size.stride + size.length + 1
     first, ids = first_tokens(tokenizer, "".join(map(read_text, files)) or sample_text(), needed)
     if len(ids) < needed:
@@ -68,14 +71,3 @@ def stretches(tokenizer: Any, files: list[Path], size: Size) -> list[Document]:
         raise ValueError(f"the text has {len(ids):,} tokens, and this run needs {needed:,}: give {remedy}")
     starts = range(0, size.documents * size.stride, size.stride)
     return [Document(tensor(first + ids[x : x + size.length + 1 - len(first)]), size.prompt) for x in starts]
-
-
-def not_evidence(documents: int, scored: int) -> str | None:
-    """Why so few documents or scored tokens cannot tell caches apart, or None if they are enough."""
-    if not documents:  # A run of llama-cpp may only take timings.
-        return None
-    if documents < FEWEST_DOCUMENTS:
-        return "one document cannot show how much documents differ"
-    return (
-        f"{scored:,} tokens were scored, and it takes {FEWEST_TOKENS:,}" if scored < FEWEST_TOKENS else None
-    )

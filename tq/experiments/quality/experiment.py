@@ -9,39 +9,36 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import Cache
 
 from tq.experiments import paper
-from tq.experiments.data.files import read_text
-from tq.experiments.experiment import Result
 from tq.experiments.harness.memory import check_fit, footprint
 from tq.experiments.harness.models import DEFAULT_MODEL
-from tq.experiments.harness.reads import compressed_tokens
-from tq.experiments.harness.scoring import kl_and_loss, logits_after_prompt
+from tq.experiments.harness.scoring import compressed_tokens, kl_and_loss, logits_after_prompt
 from tq.experiments.harness.statistics import document_interval
-from tq.experiments.harness.table import Table
 from tq.experiments.methods import EXACT, FULL, bits_per_value, has_seed, make_cache
 from tq.experiments.on_model import OnModel, try_methods
 from tq.experiments.quality import report
-from tq.experiments.quality.documents import (
-    Document,
-    Size,
-    is_collection,
-    not_evidence,
-    opening,
-    stretches,
-    text_files,
-)
+from tq.experiments.quality.documents import Document, Size, is_collection, read_documents, text_files
 from tq.kv.names import fitted_budget
 from tq.profile.stored import profile_path
 
 Scores = dict[str, Any]  # One example's bits, how many tokens it scored, and each score's mean by block.
+FEWEST_TOKENS = 1000
+
+
+def not_evidence(documents: int, scored: int) -> str | None:
+    """Why so few documents or scored tokens cannot tell caches apart, or None if they are enough."""
+    if documents == 1:
+        return "one document cannot show how much documents differ"
+    if documents and scored < FEWEST_TOKENS:  # A run of llama-cpp that only takes timings has no documents.
+        return f"{scored:,} tokens were scored, and it takes {FEWEST_TOKENS:,}"
+    return None
 
 
 class Quality(OnModel):
-    """A preset sets `methods` and `sizes`, and perhaps its table's `columns`."""
+    """A preset sets `methods` and `sizes`, and perhaps its `flags` and its drawings."""
 
     class Example(NamedTuple):
         document: int
@@ -63,15 +60,15 @@ class Quality(OnModel):
         "other": Size(4, 1024),
         "paper": Size(32, 4096, stride=4096),
     }
-    columns: ClassVar[report.Columns] = report.QUALITY
-    labels: ClassVar[dict[str, str]] = {}  # Names in words. With any, a figure keeps the order of the run.
+    flags = "model methods data seed device dtype seeds documents lengths"  # Those that apply.
+    figure_makers, table_makers = {"quality": report.by_method}, {"quality": report.table}
     _plain: tuple[int, Tensor] | None = None  # The latest document, and the plain cache's logits for it.
 
     @classmethod
     def defaults(cls, scale: str) -> dict[str, Any]:
         model = paper.MODEL if scale == "paper" else DEFAULT_MODEL
-        unset = dict.fromkeys(("device", "dtype", "seeds", "documents", "lengths"))
-        return {"model": model, "methods": cls.methods[scale != "smoke"], "data": None, "seed": 0} | unset
+        usual = {"model": model, "methods": cls.methods[scale != "smoke"], "seed": 0}
+        return {flag: usual.get(flag) for flag in cls.flags.split()}
 
     def check(self) -> None:
         super().check()
@@ -91,14 +88,11 @@ class Quality(OnModel):
         return Size(documents, max(length, 2), prompt, size.block, max(size.stride, length))
 
     def inputs(self) -> list[Path]:
-        return text_files(self.settings.data, self.settings.scale)
+        return text_files(self.settings)
 
     @cached_property
     def documents(self) -> list[Document]:
-        tokenizer, size = self.loaded[1], self.size
-        if not is_collection(self.settings.data):
-            return stretches(tokenizer, self.inputs(), size)
-        return [opening(tokenizer, read_text(x), str(x), size) for x in self.inputs()[: size.documents]]
+        return read_documents(self.loaded[1], self.settings, self.size)
 
     @property
     def names(self) -> list[str]:
@@ -119,9 +113,8 @@ class Quality(OnModel):
             # One cache is held at a time, with the plain cache's logits, and its own in pieces and joined.
             check_fit(self.settings, lambda n: sizes.peak(n, [FULL], 3 * n), self.size.length)
         longest = max(len(document.ids) - 1 for document in self.documents)
-        if longest > (
-            limit := getattr(self.model.config.get_text_config(), "max_position_embeddings", longest)
-        ):
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", longest)
+        if longest > limit:
             raise ValueError(f"a document has {longest:,} tokens, and the model reads {limit:,} at most")
         try_methods(self.model, self.names[1:], self.cache)
 
@@ -152,11 +145,10 @@ class Quality(OnModel):
 
     def by_block(self, **scores: Tensor) -> Scores:
         """Scores by token -> their means by block. Six digits keep a result small."""
-        blocks = {
-            k: [float(f"{b.double().mean():.6g}") for b in x.split(self.size.block)]
-            for k, x in scores.items()
-        }
-        return {"scored": len(scores["kl"]), **blocks}
+        found: Scores = {"scored": len(scores["kl"])}
+        for key, by_token in scores.items():
+            found[key] = [float(f"{x.double().mean():.6g}") for x in by_token.split(self.size.block)]
+        return found
 
     def table(self, computed: dict[Any, Scores], name: str, key: str) -> np.ndarray:
         """The mean of one of a method's scores, (seeds, documents), with NaN where it was not computed."""
@@ -202,28 +194,3 @@ class Quality(OnModel):
                 key: [np.mean([x[key] for x in seeds], 0).round(9) for seeds in by_document] for key in keys
             },
         } | {key: x[key] for x in own.values() for key in ("profile", "rotated") if key in x}
-
-    @classmethod
-    def figures(cls, *results: Result) -> dict[str, Figure]:
-        return {
-            results[0]["experiment"]: report.by_method(report.series(results, not cls.labels), cls.labels)
-        }
-
-    @classmethod
-    def tables(cls, *results: Result) -> dict[str, Table]:
-        return {results[0]["experiment"]: report.table(results, cls.columns, cls.labels)}
-
-    def upgrade_example(self, name: str, value: Any) -> tuple[Any, Any]:
-        document, _, rest = name.partition(" ")
-        method, _, seed = rest.partition(" +")
-        scored = len(value["kl"]) * self.size.block
-        return self.Example(int(document), method, int(seed or 0)), {"scored": scored, **value}
-
-    @classmethod
-    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
-        """Format 1 resampled blocks, and its intervals are kept as they were."""
-        sizes = dict(result["summary"]["protocol"])
-        sizes["documents"] = sizes.pop("windows")
-        sizes["scored"] = sizes["documents"] * (sizes["length"] - sizes["prompt"])
-        doubt = not_evidence(sizes["documents"], sizes["scored"])
-        return result["summary"] | {"protocol": sizes, "intervals": "blocks", "not_evidence": doubt}

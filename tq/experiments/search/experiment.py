@@ -10,17 +10,14 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from scipy.stats import binomtest
 
 from tq.baselines.index import VectorIndex
 from tq.codebook import lloyd_max
 from tq.experiments.data.embeddings import DEFAULT_ENCODER, embed, sentences
 from tq.experiments.data.vectors import SETS, files_of, read_hdf5, read_vectors, unit
-from tq.experiments.experiment import Experiment, Result
+from tq.experiments.experiment import Experiment
 from tq.experiments.harness import clock
-from tq.experiments.harness.table import Table
-from tq.experiments.search import format1, report
 from tq.experiments.search.indexes import check_methods, make_index
 from tq.trellis import trained_levels
 
@@ -52,7 +49,7 @@ def places(fold: Fold, answers: np.ndarray) -> np.ndarray:
 
 
 class VectorSearch(Experiment):
-    """A preset names its `methods`, its sets at the `small` and `paper` scales, and the stems `drawn`."""
+    """A preset names its `methods`, its sets at the `small` and `paper` scales, and its drawings."""
 
     class Example(NamedTuple):
         set: str
@@ -64,7 +61,6 @@ class VectorSearch(Experiment):
     methods: ClassVar[tuple[str, ...]]
     small: ClassVar[tuple[Set, ...]]
     paper: ClassVar[tuple[Set, ...]]
-    drawn: ClassVar[tuple[str, ...]]
     bits: ClassVar[tuple[int, ...]] = (2, 4)
     ks: ClassVar[tuple[int, ...]] = (1, 10)
     queries = 1_000  # The most in a fold.
@@ -188,20 +184,3 @@ class VectorSearch(Experiment):
                 spans = np.round([(x.statistic, *x.proportion_ci(method="wilson")) for x in tests], 4)
                 rows[-1] |= dict(zip(("recall", "low", "high"), spans.T, strict=True), queries=len(found))
         return {"ks": self.ks, "rows": rows}
-
-    @classmethod
-    def figures(cls, *results: Result) -> dict[str, Figure]:
-        return {stem: draw(*results) for stem, draw in report.FIGURES.items() if stem in cls.drawn}
-
-    @classmethod
-    def tables(cls, *results: Result) -> dict[str, Table]:
-        return {stem: draw(*results) for stem, draw in report.TABLES.items() if stem in cls.drawn}
-
-    upgrade_summary = staticmethod(format1.summary)
-
-    def upgrade_example(self, name: str, value: Any) -> tuple[Example, Any]:
-        fields, rows = format1.example(name, value, SMOKE if self.settings.sizes == "smoke" else 100_000)
-        return self.Example(*fields), rows
-
-    def obstacle(self, held: dict[str, Any]) -> str | None:
-        return "it was timed on other samples of the vectors" if self.timed and held["format"] == 1 else None

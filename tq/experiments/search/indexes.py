@@ -9,8 +9,7 @@ import torch
 
 from tq.baselines.index import VectorIndex
 from tq.experiments.experiment import optional
-from tq.experiments.harness.encoders import find_encoder
-from tq.experiments.harness.quantizers import BLOCK, QUANTIZERS, Encoded, find_maker
+from tq.experiments.harness.quantizers import BLOCK, QUANTIZERS, Encoded, find_encoder, find_maker
 from tq.index import Index
 from tq.quantizer import Quantizer
 from tq.search import top_k

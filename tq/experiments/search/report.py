@@ -1,27 +1,24 @@
 """Figure 5, Table 2 and the other drawings of the search experiments, from the rows of their summaries."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
-import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
 from tq.experiments import paper
 from tq.experiments.experiment import Result
 from tq.experiments.harness.table import Table
 from tq.experiments.search.indexes import METHODS
-from tq.experiments.style import COLOURS, GREY, blocks, legend_below, source_label
+from tq.experiments.style import COLOURS, GREY, Dot, blocks, dot_plot, legend_below, source_label
 
 Row = dict[str, Any]
-Name = Callable[[Row], str]
 TITLES = {"glove": "GloVe", "openai": "OpenAI", "dbpedia": "DBpedia", "own": "Your data"}
 # Figure 5 draws the paper's own comparison, and a reader's methods. All the curves would hide it.
 CURVES = {"mse": "o", "prod": "v", "pq": "s", "rabitq": "D", "trellis-centred": "*"}
 KS = (1, 2, 4, 8, 16, 32, 64)
 STEPS = {"setup": "Set-up", "index": "Indexing", "alone": "One query", "batch": "All the queries"}
-SECONDS = {"xlabel": "seconds", "xscale": "log"}
+SECONDS: dict[str, Any] = {"xlabel": "seconds", "xscale": "log"}
 
 
 def title(row: Row) -> str:
@@ -46,7 +43,7 @@ def _rows(*results: Result) -> Iterator[Row]:
             yield row | {"label": METHODS.get(row["method"], row["method"]) + source}
 
 
-def _by(key: Name, rows: Iterable[Row]) -> dict[str, list[Row]]:
+def _by(key: Callable[[Row], str], rows: Iterable[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(key(row), []).append(row)
@@ -82,43 +79,29 @@ def figure5(*results: Result) -> Figure:
     return figure
 
 
-def _dots(panels: list[tuple[str, str, list[Row]]], line: Name, key: Name) -> Figure:
-    """A panel is a title, a quantity and rows. A row is a dot on its `line`, and its `key` picks a marker."""
-    every = [row for *_, rows in panels for row in rows]
-    lines, keys = list(_by(line, every)), _by(key, every)
-    size = (2.4 + max(4.2, min(2 * len(panels), 6.4)), 1.6 + 0.28 * len(lines))
-    figure, axes = plt.subplots(1, len(panels), figsize=size, sharey=True, squeeze=False)
-    for ax, (heading, quantity, rows) in zip(axes[0], panels, strict=True):
-        for row in rows:
-            number = list(keys).index(key(row))
-            height = lines.index(line(row)) + 0.5 * ((number + 0.5) / len(keys) - 0.5)
-            if quantity == "recall":
-                low, middle, high = (row[x][0] for x in ("low", "recall", "high"))
-            else:
-                low, middle, high = (row[quantity][x] for x in ("low", "median", "high"))
-            ax.hlines(height, low, high, color=_colour(row))
-            ax.plot(middle, height, "os^Dv"[number % 5], ms=4.5, color=_colour(row))
-        ax.set(title=heading, **{"xlabel": "recall 1@1"} if quantity == "recall" else SECONDS)
-        ax.grid(color="0.92")
-    axes[0, 0].set(yticks=range(len(lines)), yticklabels=lines, ylim=(len(lines) - 0.4, -0.6))
-    for number, (name, rows) in enumerate(keys.items()):
-        colour = _colour(rows[0]) if len(_by(_colour, rows)) == 1 else GREY
-        axes[0, 0].plot([], [], "os^Dv"[number % 5], color=colour, label=name)
-    legend_below(figure, 3)
-    return figure
+def _dot(row: Row, quantity: str, panel: str, line: str, series: str) -> Dot:
+    """A row's recall 1@1 with its 95% interval, or its time for a step with the quartiles."""
+    if quantity == "recall":
+        return Dot(panel, line, series, _colour(row), *(row[key][0] for key in ("recall", "low", "high")))
+    return Dot(panel, line, series, _colour(row), *(row[quantity][key] for key in ("median", "low", "high")))
 
 
 def by_method(*results: Result, quantity: str = "recall") -> Figure:
-    """Every method's recall 1@1 with its 95% interval, or its time for a step with the quartiles."""
-    panels = [(heading, quantity, rows) for heading, rows in _by(_heading, _rows(*results)).items()]
-    return _dots(panels, itemgetter("label"), lambda row: f"{row['bits']} bits")
+    """Every method's recall or time, with a panel for each set."""
+    dots = [_dot(x, quantity, _heading(x), x["label"], f"{x['bits']} bits") for x in _rows(*results)]
+    return dot_plot(dots, xlabel="recall 1@1") if quantity == "recall" else dot_plot(dots, **SECONDS)
 
 
 def by_set(*results: Result) -> Figure:
     """Recall and the times to search, with a line for each set and number of bits."""
-    rows = list(_rows(*results))
-    panels = [(STEPS.get(quantity, "Recall"), quantity, rows) for quantity in ("recall", "alone", "batch")]
-    return _dots(panels, lambda x: f"{x['vectors']:,} {title(x)}, {x['bits']} bits", itemgetter("label"))
+    dots = [
+        _dot(x, step, STEPS.get(step, "Recall"), f"{x['vectors']:,} {title(x)}, {x['bits']} bits", x["label"])
+        for step in ("recall", "alone", "batch")
+        for x in _rows(*results)
+    ]
+    figure = dot_plot(dots, **SECONDS)
+    figure.axes[0].set(xlabel="recall 1@1", xscale="linear")
+    return figure
 
 
 def _conditions(result: Result) -> str:
@@ -145,7 +128,7 @@ def table2(*results: Result) -> Table:
 
 
 def table(*results: Result) -> Table:
-    """Every row's bytes, recall 1@1 and times. A column that no row has is left out."""
+    """Every row's bytes, recall 1@1 and times."""
     rows = []
     for x in _rows(*results):
         size, shared = x["bytes_per_vector"], x.get("shared_bytes")
@@ -158,18 +141,8 @@ def table(*results: Result) -> Table:
             cells["1@10"] = f"{x['recall'][1]:.3f}"
         times = {name: x[step]["median"] for step, name in STEPS.items() if step in x}
         rows.append(cells | {f"{name} (ms)": f"{1e3 * seconds:,.2f}" for name, seconds in times.items()})
-    header = list(dict.fromkeys(name for row in rows for name in row))
     caption = (
         "Bytes are a vector's code and scalars; in brackets, with its share of the rotation, codebooks and "
         "headers. Recall has a 95% interval over queries."
     )
-    return Table(
-        header,
-        [[row.get(x, "") for x in header] for row in rows],
-        caption + "".join(map(_conditions, results)),
-    )
-
-
-FIGURES: dict[str, Callable[..., Figure]] = {"figure5": figure5, "recall-at-1": by_method, "search": by_set}
-FIGURES["index-time"] = partial(by_method, quantity="index")
-TABLES: dict[str, Callable[..., Table]] = {"table2": table2, "recall": table, "times": table}
+    return Table.of(rows, caption + "".join(map(_conditions, results)))

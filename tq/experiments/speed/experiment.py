@@ -10,11 +10,11 @@ import torch
 
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.cards import Card
-from tq.experiments.harness.encoders import quiet_fallback
 from tq.experiments.harness.models import load_model
+from tq.experiments.harness.quantizers import quiet_fallback
 from tq.experiments.methods import check_methods
 from tq.experiments.on_model import try_methods
-from tq.experiments.speed import format_1, report
+from tq.experiments.speed import report
 from tq.experiments.speed.bench import Bench
 from tq.experiments.speed.plan import CPU, GPU, SMOKE, Plan, Row
 from tq.experiments.speed.random_models import SHAPES, random_model
@@ -32,10 +32,9 @@ class Speed(Experiment):
         batch: int
         tokens: int
 
-    timed = True
+    timed, tasks = True, tuple(TASKS)
     needs = "On a CPU, 8 GB of memory and a 270 MB download. On a GPU, no download."
     figures, tables = staticmethod(report.figures), staticmethod(report.tables)
-    upgrade_summary = staticmethod(format_1.summary)
 
     @classmethod
     def defaults(cls, scale: str) -> dict[str, Any]:
@@ -56,13 +55,12 @@ class Speed(Experiment):
         return plan._replace(models=(flags.model,) if flags.model else plan.models, methods=methods, **given)
 
     def check(self) -> None:
+        super().check()
         check_methods(self.settings.methods)
         if not self.plan.methods:
             raise ValueError("the plain cache is always timed: give --methods something to time against it")
         if not self.settings.device.startswith(("cpu", "cuda")):
             raise ValueError(f"--device must be cpu or a CUDA GPU, not {self.settings.device}")
-        if unknown := set(self.plan.tasks) - TASKS.keys():
-            raise ValueError(f"unknown task {min(unknown)!r}: choose from {', '.join(TASKS)}")
 
     def examples(self) -> list[Example]:
         """One model after another. Each task's first example comes before any task's second."""
@@ -72,9 +70,8 @@ class Speed(Experiment):
             for name in self.plan.tasks:
                 label = shape if TASKS[name].one_layer else Path(model).name  # A folder's path is private.
                 for rank, (batch, tokens) in enumerate(TASKS[name].sizes(self.plan)):
-                    order.setdefault(
-                        self.Example(name, label if tokens else "", batch, tokens), (number, rank)
-                    )
+                    example = self.Example(name, label if tokens else "", batch, tokens)
+                    order.setdefault(example, (number, rank))
         return sorted(order, key=order.__getitem__)
 
     def prepare(self) -> None:
@@ -121,10 +118,3 @@ class Speed(Experiment):
             where = {field: x for field, x in example._asdict().items() if x and field != "task"}
             summary.setdefault(example.task, []).append(where | row)
         return summary
-
-    def upgrade_example(self, name: str, value: Any) -> tuple[Example, Row]:
-        task, _, which = (f"decode/{name}" if name.isdecimal() else name).partition("/")
-        return self.Example(task, which, 0, 0), format_1.row(task, which, value, vars(self.settings))
-
-    def obstacle(self, held: dict[str, Any]) -> str | None:
-        return "the plain cache is now timed in more ways" if held["format"] == 1 else None

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from torch import Tensor
 from transformers import Cache
 
-from tq.experiments.experiment import Result
+from tq.experiments.experiment import Experiment
 from tq.experiments.harness.clock import spread, take_turns
 from tq.experiments.harness.models import DEFAULT_MODEL
-from tq.experiments.harness.table import Table
 from tq.experiments.methods import FULL, recipe_for
+from tq.experiments.quality import report
 from tq.experiments.quality.documents import Size
 from tq.experiments.quality.experiment import Quality, Scores
 from tq.experiments.quality.llama_cpp import programs
@@ -28,11 +27,9 @@ from tq.experiments.quality.llama_cpp.programs import CACHES, PLAIN, PREFIX
 from tq.experiments.quality.llama_cpp.scoring import INTERLEAVED, predictions, scores
 from tq.experiments.speed import plain
 from tq.experiments.speed.bench import Bench
-from tq.experiments.style import source_label
 from tq.kv.cache import TurboQuantCache
 from tq.kv.names import fitted_budget
 
-TASKS = ("quality", "speed")
 # Our copies of llama.cpp's formats are there to be checked against it, and are not timed.
 COPIES = (*(name.removeprefix(PREFIX) for name in CACHES if name != PLAIN), *INTERLEAVED)
 # The two plain caches' losses may differ by this many nats per token. A wrong conversion costs far more.
@@ -53,26 +50,18 @@ class LlamaCpp(Quality):
     timed, may_change = True, ("tasks", "seeds")
     methods = ("mse-4 q4_0-rotated", f"mse-4 turbo3 turbo4 book-3 book-4 {' '.join(COPIES)}")
     sizes = {"smoke": Size(1, 128, 64, block=16)} | dict.fromkeys(("small", "paper"), Size(4, 2048, 1024))
-    # llama.cpp rotates only where the head size is a multiple of 64.
-    columns = Quality.columns | {
-        "Rotated": lambda row: {True: "Yes", False: "No"}.get(row.get("rotated"), "")
-    }
+    flags, tasks = "model methods seed seeds data dtype tasks", ("quality", "speed")
+    figure_makers = {"llama-cpp": report.by_method}
+    table_makers = {"llama-cpp": report.table, "llama-cpp-speed": report.races_table}
 
     @classmethod
     def defaults(cls, scale: str) -> dict[str, Any]:
-        unset, methods = dict.fromkeys(("data", "dtype", "tasks")), cls.methods[scale != "smoke"]
-        return {
-            "model": DEFAULT_MODEL,
-            "methods": methods,
-            "seed": 0,
-            "seeds": 1 if scale == "smoke" else 3,
-        } | unset
+        return super().defaults(scale) | {"model": DEFAULT_MODEL, "seeds": 1 if scale == "smoke" else 3}
 
     def check(self) -> None:
         if self.settings.device != "cpu":
             raise ValueError("llama-cpp compares the two programs on a CPU: give --scale small")
-        if unknown := set(self.settings.tasks or ()) - set(TASKS):
-            raise ValueError(f"llama-cpp has no task {min(unknown)!r}: choose from {', '.join(TASKS)}")
+        Experiment.check(self)  # `Quality` would refuse the names of `INTERLEAVED`.
         for name in self.settings.methods:
             if name not in (*INTERLEAVED, FULL) and not fitted_budget(name) and recipe_for(None, name).evict:
                 raise ValueError(f"llama-cpp takes only recipes that keep every token, and not {name!r}")
@@ -105,7 +94,7 @@ class LlamaCpp(Quality):
             "quality": sorted(theirs + super().examples(), key=lambda example: example.document),
             "speed": [self.Example(race="decode", tokens=length) for length in lengths],
         }
-        return [x for task in TASKS if task in (self.settings.tasks or TASKS) for x in by_task[task]]
+        return [x for task in by_task if task in (self.settings.tasks or by_task) for x in by_task[task]]
 
     def compute(self, example: Any) -> Scores:
         if example.race:
@@ -147,57 +136,12 @@ class LlamaCpp(Quality):
 
     def summarise(self, computed: dict[Any, Scores]) -> dict[str, Any]:
         """`Quality`'s summary, each cache's tokens a second in each race, and the builds that ran."""
-        scored = {example: x for example, x in computed.items() if not example.race}
-        races = {
-            f"{example.race}/{example.tokens}": {
-                name: spread(1 / np.array(t)) for name, t in x["samples"].items()
-            }
-            for example, x in computed.items()
-            if example.race
-        }
+        scored, races = {}, {}
+        for example, value in computed.items():
+            if example.race:
+                rates = {name: spread(1 / np.array(seconds)) for name, seconds in value["samples"].items()}
+                races[f"{example.race}/{example.tokens}"] = rates
+            else:
+                scored[example] = value
         builds = {repr(x["build"]): x["build"] for x in computed.values() if "build" in x}
         return super().summarise(scored) | {"races": races, "builds": list(builds.values())}
-
-    @classmethod
-    def figures(cls, *results: Result) -> dict[str, Figure]:
-        scored = [result for result in results if result["summary"]["methods"]]
-        return super().figures(*scored) if scored else {}
-
-    @classmethod
-    def tables(cls, *results: Result) -> dict[str, Table]:
-        scored = [result for result in results if result["summary"]["methods"]]
-        rows = [
-            [source_label(result), race, name, "{median:.4g} ({low:.4g} to {high:.4g})".format(**speed)]
-            for result in results
-            for race, caches in result["summary"]["races"].items()
-            for name, speed in caches.items()
-        ]
-        builds = (
-            " ".join((x["version"], *x["cpu_features"])) for r in results for x in r["summary"]["builds"]
-        )
-        caption = (
-            f"Medians with quartiles. llama.cpp is {'; '.join(builds)}. It is slow without AVX2 or NEON."
-        )
-        speeds = Table(["Source", "Task/tokens", "Cache", "Tokens a second"], rows, caption)
-        return (super().tables(*scored) if scored else {}) | ({"llama-cpp-speed": speeds} if rows else {})
-
-    def upgrade_example(self, name: str, value: Any) -> tuple[Any, Any]:
-        race, _, tokens = name.partition("/")
-        return (
-            (self.Example(race=race, tokens=int(tokens)), value)
-            if "samples" in value
-            else super().upgrade_example(name, value)
-        )
-
-    @classmethod
-    def upgrade_summary(cls, result: Result) -> dict[str, Any]:
-        quality, speed = (result["summary"].get(task, {}) for task in TASKS)
-        sizes = quality.get("protocol", {"windows": 0, "length": 0})
-        scored = {"protocol": sizes | {"prompt": sizes["length"] // 2}, "methods": quality.get("caches", {})}
-        races = speed.get("races", {}).items()
-        return super().upgrade_summary({"summary": scored}) | {
-            "races": {
-                race: {k: x["tokens_a_second"] for k, x in each["caches"].items()} for race, each in races
-            },
-            "builds": quality.get("builds", []) + speed.get("builds", []),
-        }

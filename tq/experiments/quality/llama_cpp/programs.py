@@ -110,9 +110,8 @@ def predict(model: Path, cache: str, ids: list[int]) -> tuple[Tensor, dict[str, 
         "tokens": int(cells),
         "rotated": all(_found(rf"attn_rot_{side} = (\d)", log, "its rotation") == ("1",) for side in "kv"),
     }
-    return torch.from_numpy(
-        rows["levels"][:, :vocabulary] * rows["scales"][:, :1] + rows["scales"][:, 1:]
-    ), facts
+    step, least = np.hsplit(rows["scales"], 2)
+    return torch.from_numpy(rows["levels"][:, :vocabulary] * step + least), facts
 
 
 def decode(model: Path, cache: str, length: int, steps: int, rounds: int) -> list[float]:
