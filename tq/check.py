@@ -15,9 +15,9 @@ from tqdm import tqdm
 from transformers import Cache
 
 from tq.experiments.data.sample import sample_text
-from tq.experiments.harness.cards import GIB, total_memory
 from tq.experiments.harness.clock import take_turns
 from tq.experiments.harness.memory import Footprint
+from tq.experiments.harness.models import GIB, total_memory
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 from tq.experiments.quality import Quality

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tq.experiments.data import embeddings
-from tq.experiments.data.embeddings import embed, sentences
+from tq.experiments.data.vectors import embed, sentences
 from tq.experiments.experiment import find
 from tq.experiments.harness.settings import Settings
 from tq.experiments.results import read_result
@@ -221,6 +220,8 @@ def test_an_embedding_ignores_padding_and_keeps_its_row(tmp_path):
 def test_embeddings_are_kept_for_the_same_texts_and_encoder_only(tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(torch.hub, "get_dir", lambda: tmp_path)
-    monkeypatch.setattr(embeddings, "_encode", lambda *arguments: calls.append(arguments) or X[: len(calls)])
+    monkeypatch.setattr(
+        "tq.experiments.data.vectors._encode", lambda *arguments: calls.append(arguments) or X[: len(calls)]
+    )
     requests = [(["a"], "some/model"), (["a"], "some/model"), (["b"], "some/model"), (["a"], "other/model")]
     assert [len(embed(*request)) for request in requests] == [1, 1, 2, 3]

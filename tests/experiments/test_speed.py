@@ -20,8 +20,8 @@ from tq.experiments.results import read_result
 from tq.experiments.runner import open_run, run
 from tq.experiments.speed import Speed, experiment, plain, tasks
 from tq.experiments.speed.bench import Bench
-from tq.experiments.speed.plan import SMOKE
 from tq.experiments.speed.random_models import random_model
+from tq.experiments.speed.tasks import SMOKE
 from tq.kernels import cpu
 
 ROOT, FIXTURES = Path(__file__).parents[2], Path(__file__).with_name("fixtures")

@@ -9,6 +9,7 @@ There are five families, each a package: distortion, quality, prompts, search an
     quality/__init__.py   a family's presets, beside experiment.py, which measures, and report.py, which draws
     results.py            the result file
 
-The rest is shared: harness/ has run folders, statistics, the timer and model loading; data/ and fetch/ have
-the texts and vectors and their sources; paper.py has the numbers quoted from the paper.
+The rest is shared: methods.py makes a cache from its name; harness/ has run folders, statistics, the timer
+and model loading; data/ and fetch/ have the texts and vectors and their sources; paper.py has the numbers
+quoted from the paper. Only an old file needs format1.py.
 """

@@ -18,11 +18,13 @@ from typing import Any, ClassVar
 import numpy as np
 from matplotlib.figure import Figure
 
-from tq.experiments.harness.cards import Card
+from tq.experiments.harness.models import Card
 from tq.experiments.harness.settings import Settings
 from tq.experiments.harness.table import Table
 
 Result = dict[str, Any]  # What a result file holds.
+# By file stem, what makes a figure or a table from any number of results, or None if they have none of it.
+Makers = dict[str, Callable[..., Any]]
 
 # A command's name -> "family:class". A family is imported only when one of its commands is run.
 EXPERIMENTS = {
@@ -60,9 +62,8 @@ class Experiment(ABC):
     # A folder takes other values of these flags, and keeps its examples. See also `extend`.
     may_change: ClassVar[tuple[str, ...]] = ()
     tasks: ClassVar[tuple[str, ...]] = ()  # What `--tasks` chooses from.
-    # By file stem, a function of any number of results. It returns None if they have nothing for it to show.
-    figure_makers: ClassVar[dict[str, Callable[..., Figure | None]]] = {}
-    table_makers: ClassVar[dict[str, Callable[..., Table | None]]] = {}
+    figure_makers: ClassVar[Makers] = {}
+    table_makers: ClassVar[Makers] = {}
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -15,8 +15,9 @@ from tq.experiments.harness.clock import compare, spread
 from tq.experiments.methods import FULL
 from tq.experiments.prompts import longbench, needle
 from tq.experiments.prompts.experiment import AVERAGE, objection
-from tq.experiments.quality import transfer
+from tq.experiments.prompts.longbench_tasks import EVERY_TASK
 from tq.experiments.quality.experiment import not_evidence
+from tq.experiments.quality.other_texts import CASES
 from tq.experiments.search.experiment import SMOKE
 
 Json = dict[str, Any]
@@ -62,7 +63,7 @@ def _example(command: str, experiment: Any, name: str, value: Any) -> tuple[Any,
         case "transfer":
             bits, tokens = value["bits"], value["tokens"]
             methods = {x: {"kl": kl, "bits": bits[x], "tokens": tokens} for x, kl in value["kl"].items()}
-            return new(list(transfer.CASES).index(words[0]), FULL, int(words[1])), {"methods": methods}
+            return new(list(CASES).index(words[0]), FULL, int(words[1])), {"methods": methods}
         case "needle":  # "keys/row", or "needle/length/depth" with any row but the first after it.
             task, (first, depth, row) = words[0], [*map(int, words[1:]), 0, 0][:3]
             length, row = (experiment.size.key_length, first) if task == "keys" else (first, row)
@@ -136,9 +137,7 @@ def _longbench(old: Json) -> Json:
     parts: Json = {}
     for name, method in old.pop("methods").items():
         for column, found in method.pop("columns").items():
-            tasks = {
-                x: n for x, n in old["rows"].items() if column in (AVERAGE, longbench.EVERY_TASK[x].category)
-            }
+            tasks = {x: n for x, n in old["rows"].items() if column in (AVERAGE, EVERY_TASK[x].category)}
             parts.setdefault(column, {"prompts": sum(tasks.values()), "tasks": tasks, "methods": {}})
             found["score"] = {"mean": found["score"]}
             found["scores"] = [score for task in tasks for score in method["scores"][task]]
@@ -204,7 +203,7 @@ def _where(task: str, settings: Json) -> Json:
 
 
 def _speed(old: Json, settings: Json) -> Json:
-    new = {task: old[task] for task in ("step", "decode", "parts", "rotations") if task in old}
+    new: Json = {task: old[task] for task in ("step", "decode", "parts", "rotations") if task in old}
     new |= {task: [old[task]] for task in ("limits", "naive", "prefill") if old.get(task)}
     for row in old.get("lengths", ()):  # `decode` gave a median, and the quartiles of a ratio of times.
         caches, ratios = row["caches"], {}

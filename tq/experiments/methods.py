@@ -1,20 +1,32 @@
-"""The caches that the experiments compare: every name of `tq.kv.names`, and a reader's own `module:name`."""
+"""The caches that the experiments compare, and the base class of the experiments that run them on a model.
+
+A method is any name of `tq.kv.names`, or a reader's own `module:name`.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import torch
 from transformers import Cache, DynamicCache
 
+from tq import Recipe, TurboQuantCache
 from tq.baselines.names import BASELINES
 from tq.baselines.quanto import QuantoCache
-from tq.experiments.harness.own_methods import own_recipe
+from tq.experiments.experiment import Experiment
+from tq.experiments.harness.models import Card, Loaded, load_model
+from tq.experiments.harness.own_methods import naming_failures, own_recipe
 from tq.experiments.style import GREY, colour
-from tq.kv.cache import TurboQuantCache
+from tq.kv.argument import cache_argument
+from tq.kv.models import select_attention
 from tq.kv.names import EXACT as EXACT
 from tq.kv.names import FULL, QUANTO, as_recipe, fitted_budget
-from tq.kv.recipe import Recipe
+from tq.numerics import check_finite
+
+# A prompt, several tokens in one call, and a decode step. KIVI encodes nothing until it has 128 tokens.
+CALLS = (136, 3, 1)
 
 
 def recipe_for(model: Any, name: str) -> Recipe:
@@ -69,3 +81,43 @@ def method_label(name: str, width: int = 22) -> str:
             lines.append("")
         lines[-1] += part
     return "\n".join(lines)
+
+
+class OnModel(Experiment):
+    """An experiment whose `--methods` are caches for `--model`."""
+
+    @classmethod
+    def on_card(cls, card: Card) -> dict[str, Any]:
+        return {"model": card.model}
+
+    def check(self) -> None:
+        super().check()
+        check_methods(self.settings.methods)
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        return load_model(self.settings.model, self.settings.device, self.settings.torch_dtype)
+
+    @property
+    def model(self) -> Any:
+        return self.loaded[0]
+
+
+@torch.no_grad()
+def try_methods(model: Any, methods: Iterable[str], make: Callable[[str], Cache]) -> None:
+    """Run the cache that `make` gives for each, so that one that cannot work stops the run at once.
+
+    This also gives the model the attention that all methods use. The plain cache would otherwise have
+    the model's default until the first method was made, and its results would depend on that order.
+    """
+    config = model.config.get_text_config()
+    select_attention(model)
+    tokens = min(sum(CALLS), getattr(config, "max_position_embeddings", None) or sum(CALLS))
+    ids = torch.arange(tokens, device=model.device)[None] % config.vocab_size
+    for name in methods:
+        with naming_failures(name, f"run on {type(model).__name__}"):
+            cache = make(name)
+            for part in ids.split([tokens - sum(CALLS[1:]), *CALLS[1:]], dim=1):
+                logits = model(part, use_cache=True, logits_to_keep=1, **cache_argument(model, cache)).logits
+                check_finite(logits, "the logits")
+            bits_per_value(cache)

@@ -8,8 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tq.experiments.experiment import Experiment, Result, find
-from tq.experiments.harness.cards import card_for
-from tq.experiments.harness.models import pick_device
+from tq.experiments.harness.models import card_for, pick_device
 from tq.experiments.harness.origin import checksum, origin
 from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.processes import Processes

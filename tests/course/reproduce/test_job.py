@@ -202,7 +202,7 @@ def test_a_run_that_the_first_release_began_goes_on_or_is_left_with_the_reason(c
     shutil.copytree(FIXTURES, colab.files / "tq")
     form, kind = ("Figure 3", "smoke", "", "mse", "--seed 1", "tq"), find("distortion")
     with monkeypatch.context() as patch:
-        patch.setattr(kind, "obstacle", lambda self, held: "the sums have changed")
+        patch.setattr("tq.experiments.format1.obstacle", lambda held: "the sums have changed")
         refused = Job(*form)
     assert "left as it is: it cannot go on, since the sums have changed." in refused.plan().markdown()
     assert not refused.current.folder.exists()

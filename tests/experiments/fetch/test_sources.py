@@ -42,7 +42,7 @@ def test_an_experiment_asks_for_just_what_the_command_fetches_for_it(name, scale
     pytest.importorskip("h5py")
     monkeypatch.setattr(cache, "_fetch_from", lambda name, files: None)
     monkeypatch.setattr(
-        "tq.experiments.prompts.longbench_rows.read_rows", lambda x: {"qasper" if x else "own": []}
+        "tq.experiments.prompts.longbench.read_rows", lambda x: {"qasper" if x else "own": []}
     )
 
     class Shard:

@@ -11,7 +11,7 @@ from tests.tiny import tiny_model, tokens
 from tq.experiments import paper, runner
 from tq.experiments.experiment import EXPERIMENTS, find
 from tq.experiments.harness import memory
-from tq.experiments.harness.cards import GIB
+from tq.experiments.harness.models import GIB
 from tq.experiments.harness.settings import FLAGS
 from tq.experiments.harness.store import Store
 from tq.experiments.prompts.side_by_side import SideBySide

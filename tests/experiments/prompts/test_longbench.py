@@ -12,7 +12,7 @@ from tq.experiments import paper
 from tq.experiments.data.files import read_jsonl
 from tq.experiments.data.sample import sample_text
 from tq.experiments.harness.settings import Settings
-from tq.experiments.prompts import LongBench, experiment, longbench, longbench_rows
+from tq.experiments.prompts import LongBench, experiment, longbench
 from tq.experiments.prompts.longbench_tasks import TASKS, score
 from tq.experiments.prompts.report import COLUMNS_OF_TABLE_1
 
@@ -191,7 +191,7 @@ def test_a_malformed_row_is_named_by_file_and_line(tmp_path, change, message):
     whole_emoji = {"input": "\N{GRINNING FACE}"}
     (tmp_path / "own.jsonl").write_text(f"{json.dumps(ROW | whole_emoji)}\n{json.dumps(ROW | change)}\n")
     with pytest.raises(ValueError, match=f"own.jsonl, line 2: {message}"):
-        longbench_rows.read_rows([tmp_path / "own.jsonl"])
+        longbench.read_rows([tmp_path / "own.jsonl"])
 
 
 def test_a_wrong_archive_or_template_file_is_named(tmp_path):
@@ -203,18 +203,18 @@ def test_a_wrong_archive_or_template_file_is_named(tmp_path):
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("data/qasper_e.jsonl", text)
         with pytest.raises(ValueError, match=message):
-            longbench_rows.read_rows([path])
+            longbench.read_rows([path])
     for file in (path, tmp_path / "dataset2prompt.json"):
         file.write_text('{"qasper": "no place for the text"}')
     with pytest.raises(ValueError, match="not the whole of LongBench"):
-        longbench_rows.read_rows([path])
+        longbench.read_rows([path])
     with pytest.raises(ValueError, match="no template with a {context} for qasper"):
-        longbench_rows.template(path, "qasper")
+        longbench.template(path, "qasper")
 
 
 def test_what_a_data_folder_lacks_is_fetched_or_named(tmp_path, hosts):
     hosts.stock("longbench-prompts", [b"{}"])
     (own := tmp_path / "own.jsonl").touch()
-    assert [longbench_rows.template_file(data).read_bytes() for data in (None, tmp_path, own)] == [b"{}"] * 3
+    assert [longbench.template_file(data).read_bytes() for data in (None, tmp_path, own)] == [b"{}"] * 3
     with pytest.raises(OSError, match="could not download.*save it as .*data.zip"):
-        longbench_rows.row_files("paper", tmp_path)
+        longbench.row_files("paper", tmp_path)

@@ -19,7 +19,7 @@ def run_tiny(name, scale="smoke", out=None, methods="fp8", tokenizer=None, **fla
     loaded = tiny_model(vocab_size=256, head_dim=32), tokenizer or byte_tokenizer()
     with (
         patch.dict(needle.SIZES, SIZES),
-        patch("tq.experiments.on_model.load_model", return_value=loaded),
+        patch("tq.experiments.methods.load_model", return_value=loaded),
         patch("tq.experiments.harness.memory.AutoConfig.from_pretrained", return_value=loaded[0].config),
         patch("tq.experiments.runner.write_report"),
     ):

@@ -17,9 +17,9 @@ import tq
 from tests.experiments.byte_model import byte_tokenizer
 from tests.tiny import tiny_model, tokens
 from tq.experiments.methods import make_cache, recipe_for
-from tq.experiments.quality.llama_cpp import LlamaCpp, convert
+from tq.experiments.quality.llama_cpp import LlamaCpp, programs
+from tq.experiments.quality.llama_cpp.experiment import INTERLEAVED, predictions, scores
 from tq.experiments.quality.llama_cpp.programs import CACHES, PLAIN, PREFIX, PROGRAMS, perplexity, predict
-from tq.experiments.quality.llama_cpp.scoring import INTERLEAVED, predictions, scores
 from tq.experiments.runner import run
 from tq.kv.argument import cache_argument
 
@@ -38,7 +38,7 @@ def converted(folder, head_dim=64, **changes):
     for name, x in model.named_parameters():
         noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(len(name)))
         x.copy_((x + 0.2 * noise if x.ndim == 1 else x).half())  # Biases start at 0, and norms' gains at 1.
-    convert.write_gguf(model, folder / "model.gguf")
+    programs.write_gguf(model, folder / "model.gguf")
     return model, folder / "model.gguf"
 
 
@@ -53,7 +53,7 @@ def kl(log_q, log_p):
 def stored_by_the_program(gguf, cache, ids):
     """The tensors, (tokens, bytes), that `--prompt-cache` saves: all the layers' keys, then their values."""
     (kind, rotated), text, state = CACHES[cache], gguf.with_name("text.txt"), gguf.with_name(cache)
-    text.write_text(convert.spell(ids))
+    text.write_text(programs.spell(ids))
     command = [
         "llama-completion",
         "-m",
@@ -113,10 +113,10 @@ def test_our_copies_store_the_bytes_that_the_program_saves(tmp_path, dim):
         x.copy_(x.half())
     embeddings = model.model.embed_tokens.weight
     embeddings.copy_(embeddings.sign())  # llama.cpp rounds a matrix's input to float16, which holds ±1.
-    convert.write_gguf(model, tmp_path / "model.gguf")
+    programs.write_gguf(model, tmp_path / "model.gguf")
     model(IDS[None, :40], **cache_argument(model, plain := make_cache(model, "full")))
     keys, values = (x[0].transpose(0, 1) for x in (plain.layers[0].keys, plain.layers[0].values))
-    keys = convert.interleave(keys.flatten(1).T, dim).T.reshape(keys.shape)
+    keys = programs.interleave(keys.flatten(1).T, dim).T.reshape(keys.shape)
 
     for cache in CACHES.keys() - {PLAIN}:
         stored = list(stored_by_the_program(tmp_path / "model.gguf", cache, IDS[:41].tolist()))
@@ -195,7 +195,7 @@ def test_a_run_takes_its_timings_later(tmp_path, monkeypatch):
 def test_a_wrong_conversion_and_another_architecture_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="only Llama-architecture models, not 'qwen3'"):
         run("llama-cpp", model=saved(tmp_path / "qwen", "qwen3"))
-    monkeypatch.setattr(convert, "interleave", lambda x, dim: x)
+    monkeypatch.setattr(programs, "interleave", lambda x, dim: x)
     with pytest.raises(ValueError, match="does not compute this model as transformers does"):
         run("llama-cpp", model=saved(tmp_path / "llama"), methods="q8_0", tasks="quality")
 

@@ -10,9 +10,9 @@ from scipy.stats import ttest_1samp
 from transformers import DynamicCache
 
 import tq
+import tq.experiments.methods
 from tests.tiny import tiny_model
 from tq.baselines.names import BASELINES
-from tq.experiments import on_model
 from tq.experiments.__main__ import main
 from tq.experiments.data.sample import sample_text
 from tq.experiments.harness.models import DEFAULT_MODEL
@@ -35,7 +35,7 @@ class Characters:
 @pytest.fixture(autouse=True)
 def model(monkeypatch):
     model = tiny_model(head_dim=32)
-    monkeypatch.setattr(on_model, "load_model", lambda *arguments: (model, Characters()))
+    monkeypatch.setattr("tq.experiments.methods.load_model", lambda *arguments: (model, Characters()))
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
     return model
 
@@ -80,7 +80,7 @@ def test_a_folder_of_documents_of_any_length_gives_students_interval_over_them(t
     alone = []
     for path in sorted(folder.iterdir()):
         ids = torch.tensor(Characters()(path.read_text("utf-8-sig") + "\n").input_ids[:601])
-        model = on_model.load_model()[0]
+        model = tq.experiments.methods.load_model()[0]
         plain, ours = (
             logits_after_prompt(model, make_cache(model, name), ids[:-1], 128).log_softmax(-1)
             for name in ("full", "mse-2")
@@ -207,7 +207,10 @@ def test_a_finished_run_takes_further_methods_and_seeds(tmp_path, monkeypatch):
 def test_transfer_scores_each_case_as_quality_scores_that_text(tmp_path):
     cases = run("transfer", methods="mse-3", out=tmp_path)["summary"]["cases"]
     assert [(case["prompt"], case["tokens"]) for case in cases.values()] == [(64, 128), (16, 128)]
-    model, ids = on_model.load_model()[0], torch.tensor(Characters()(sample_text()[:128]).input_ids)
+    model, ids = (
+        tq.experiments.methods.load_model()[0],
+        torch.tensor(Characters()(sample_text()[:128]).input_ids),
+    )
     plain, ours = (
         logits_after_prompt(model, make_cache(model, x), ids, 16).log_softmax(-1) for x in ("full", "mse-3")
     )

@@ -9,7 +9,6 @@ import pytest
 
 from tests.experiments.byte_model import byte_tokenizer
 from tests.tiny import tiny_model
-from tq.experiments import on_model
 from tq.experiments.experiment import find
 from tq.experiments.quality import Quality
 from tq.experiments.results import read_result
@@ -21,7 +20,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 @pytest.fixture(autouse=True)
 def model(monkeypatch):
     loaded = tiny_model(vocab_size=256, head_dim=64), byte_tokenizer()
-    monkeypatch.setattr(on_model, "load_model", lambda *arguments: loaded)
+    monkeypatch.setattr("tq.experiments.methods.load_model", lambda *arguments: loaded)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *args, **kwargs: None)
 
 

@@ -164,11 +164,11 @@ class Job:
     def compare(self) -> None:
         """Show the result, or as much of it as is saved, beside the paper's numbers and the book's."""
         self._root()
-        run, data = self.current, self.given.get("data")
+        run = self.current
         if not run.is_finished:
             display(Pretty(self._status()))
         has_some = run.saved and (run.folder / "run.json").exists() and not run.is_finished
-        so_far = open_run(run.folder, data and Path(data).expanduser()) if has_some else None
+        so_far = open_run(run.folder) if has_some else None
         items.compare(self.item, read_result(run.record) if run.is_finished else so_far)
 
     def keep(self) -> None:

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 
 from tq.experiments.experiment import find
-from tq.experiments.harness.cards import GIB, card_for, total_memory
-from tq.experiments.harness.models import pick_dtype
+from tq.experiments.harness.models import GIB, card_for, pick_dtype, total_memory
 from tq.experiments.harness.origin import checksum, hardware
 from tq.experiments.harness.own_methods import import_own, source_checksums
 from tq.experiments.harness.settings import FLAGS, published

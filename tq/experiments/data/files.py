@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tq.experiments.data.sample import sample_text
 from tq.experiments.fetch.cache import fetch
 
 MAX_TEXT_BYTES = 2**30
@@ -47,6 +48,11 @@ def read_text(path: Path) -> str:
     if not (text := _decode(path).rstrip()):
         raise ValueError(f"{path} holds no text")
     return text + "\n"
+
+
+def read_prose(files: list[Path]) -> str:
+    """The files' text, or the book's sample text if there are none."""
+    return "\n".join(map(read_text, files)) or sample_text()
 
 
 def read_jsonl(path: Path, fields: Mapping[str, type | UnionType]) -> dict[int, dict[str, Any]]:

@@ -91,7 +91,8 @@ class Distortion(Experiment):
         return [self.Example(method, bits, rotation) for rotation, method, bits in cases]
 
     def compute(self, example: Example) -> dict[str, Any]:
-        (method, bits, rotation), dim, value = example, self.facts["dim"], {"data": self.facts}
+        method, bits, rotation = example
+        dim, value = self.facts["dim"], {"data": self.facts}
         encoded = Encoded(method, dim, bits, int(self.rng("rotation", rotation).integers(2**31)))
         step = 2.0**-bits / (3 * dim**0.5)  # A standard deviation spans a few bins.
         for view, pair in self.views.items():

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from tq import theory
 from tq.experiments import paper
-from tq.experiments.experiment import Result
+from tq.experiments.experiment import Makers, Result
 from tq.experiments.harness.quantizers import QUANTIZERS
 from tq.experiments.harness.table import Table
 from tq.experiments.style import COLOURS, ORANGE, blocks, legend_below, source_label
@@ -117,6 +117,6 @@ def table(*results: Result, view: str) -> Table:
     return Table.of(rows, ". ".join([*_describe(results, view), notes]))
 
 
-_DRAWINGS: list[Any] = [histograms, partial(histograms, grouped=True), figure3]
-FIGURES: Any = {f"figure{i}-{x}": partial(draw, view=x) for i, draw in enumerate(_DRAWINGS, 1) for x in VIEWS}
-TABLES: Any = {f"errors-{view}": partial(table, view=view) for view in VIEWS}
+_PAPER: Makers = {"figure1": histograms, "figure2": partial(histograms, grouped=True), "figure3": figure3}
+FIGURES: Makers = {f"{stem}-{x}": partial(draw, view=x) for stem, draw in _PAPER.items() for x in VIEWS}
+TABLES: Makers = {f"errors-{view}": partial(table, view=view) for view in VIEWS}

@@ -45,7 +45,8 @@ class Trellis(Experiment):
         return errors + [self.Example("time", dim) for dim in dims]
 
     def compute(self, example: Example) -> Any:
-        (kind, dim, bits, count), (vectors, _, states) = example, SIZES[self.settings.sizes]
+        kind, dim, bits, count = example
+        vectors, _, states = SIZES[self.settings.sizes]
         seed, device = self.settings.seed, self.settings.device
         x = torch.from_numpy(self.rng(dim).standard_normal((vectors, dim), "float32")).to(device)
 

@@ -100,9 +100,8 @@ def _transfer(file: File, url: str, output: str, _: object) -> None:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        Path(huggingface_hub.hf_hub_download(**file.hub, local_dir=Path(output).parent / "hub")).replace(
-            output
-        )
+        arrived = huggingface_hub.hf_hub_download(**file.hub, local_dir=Path(output).parent / "hub")
+        Path(arrived).replace(output)
     finally:
         logging.set_verbosity(verbosity)
 

@@ -32,13 +32,8 @@ _TABLE = tomllib.loads(files(__package__).joinpath("sources.toml").read_text(enc
 DATA_SETS = {name: DataSet(**fields) for name, fields in _TABLE["sets"].items()}
 FILES = {path: File(**fields) for path, fields in _TABLE["files"].items()}
 
-_ON_TEXT: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(
-        ("quality", "agreement", "ablation", "stray-sinks", "llama-cpp", "transfer"), ("wikitext",)
-    ),
-    "needle": ("books",),
-    "ruler": ("books",),
-}
+_ON_WIKITEXT = ("quality", "agreement", "ablation", "stray-sinks", "llama-cpp", "transfer")
+_ON_TEXT = dict.fromkeys(_ON_WIKITEXT, ("wikitext",)) | dict.fromkeys(("needle", "ruler"), ("books",))
 # Scale -> experiment -> the data sets that it reads when it is given no --data, in the order of its checksum.
 NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
     "small": {

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from transformers import AutoConfig, PreTrainedConfig
 
-from tq.experiments.harness.cards import GIB, total_memory
+from tq.experiments.harness.models import GIB, total_memory
 from tq.experiments.harness.settings import Settings
 from tq.experiments.methods import recipe_for
 from tq.kv.names import fitted_budget

@@ -1,6 +1,7 @@
-"""Choosing a device and loading a model for it."""
+"""Choosing a device and a model that suits it, and loading that model."""
 
-from typing import Any
+import os
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from tq.kv.argument import cache_argument as cache_argument
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 512  # This many rows of a weight are upcast at a time, so no float32 copy of the model is made.
-Loaded = tuple[Any, Any]
+GIB = 2**30
+Loaded = tuple[Any, Any]  # A model and its tokenizer.
 
 
 def pick_device() -> str:
@@ -24,6 +26,34 @@ def pick_dtype(device: str | torch.device) -> torch.dtype:
         return torch.float32
     # A T4 (capability 7.5) says that it supports bfloat16, but only emulates it.
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+class Card(NamedTuple):
+    """For a GPU of at least `memory` GiB: an ungated model, the longest prompt, and the rows a task.
+
+    `--scale gpu` runs these. The sizes are estimates, not from runs.
+    """
+
+    memory: int
+    model: str
+    longest: int
+    rows: int | None
+
+
+T4 = Card(0, "HuggingFaceTB/SmolLM3-3B", 16_000, 12)  # Here it is time, not memory, that sets the limits.
+LARGE = Card(70, "ibm-granite/granite-3.3-8b-instruct", 104_000, None)  # An A100 or H100 of 80 GB.
+
+
+def total_memory(device: str) -> int:
+    """The bytes of a GPU, or else of the machine. Free memory is not used, since it varies between runs."""
+    if device.startswith("cuda"):
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def card_for(device: str) -> Card:
+    """The preset for this GPU."""
+    return LARGE if total_memory(device) >= LARGE.memory * GIB else T4
 
 
 def load_model(name: str, device: str | torch.device, dtype: torch.dtype, causal: bool = True) -> Loaded:

@@ -9,15 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tq import Recipe, TrellisQuantizer, TurboQuantMSE, TurboQuantProd
 from tq.backends import Backend
 from tq.base import Quantizer
 from tq.experiments.harness.own_methods import check_maker, construct, import_own, is_own, naming_failures
 from tq.kv import method as protocol
-from tq.kv.recipe import Recipe
 from tq.numerics import check_finite
-from tq.qjl import TurboQuantProd
-from tq.quantizer import TurboQuantMSE
-from tq.trellis import TrellisQuantizer
 
 # A name -> its label in a figure, and what makes the quantizer from (dim, bits, seed).
 QUANTIZERS: dict[str, tuple[str, Callable[..., Quantizer]]] = {

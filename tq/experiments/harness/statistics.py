@@ -1,19 +1,13 @@
 """Uncertainty for the experiments' scores: over examples, over documents, and over seeds."""
 
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.stats import binomtest, bootstrap, sem, t
 
-
-class Interval(TypedDict):
-    """A mean and its 95% confidence interval."""
-
-    mean: float
-    low: float
-    high: float
+Interval = dict[str, float]  # A "mean", and the "low" and "high" ends of its 95% confidence interval.
 
 
 def mean_interval(scores: ArrayLike, seed: int = 0) -> Interval:

@@ -23,8 +23,7 @@ from transformers import Cache
 from tq.experiments.harness.models import pick_device
 from tq.experiments.harness.own_methods import source_checksums
 from tq.experiments.harness.scoring import compressed_tokens
-from tq.experiments.methods import EXACT, FULL, check_methods, make_cache
-from tq.experiments.on_model import try_methods
+from tq.experiments.methods import EXACT, FULL, check_methods, make_cache, try_methods
 from tq.kv.argument import cache_argument
 
 logger = logging.getLogger(__name__)

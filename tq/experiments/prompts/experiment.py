@@ -12,12 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from tq.experiments import paper
-from tq.experiments.harness.cards import total_memory
 from tq.experiments.harness.memory import Footprint, check_fit, footprint
-from tq.experiments.harness.models import DEFAULT_MODEL
+from tq.experiments.harness.models import DEFAULT_MODEL, total_memory
 from tq.experiments.harness.statistics import mean_interval, paired_interval, sign_test
-from tq.experiments.methods import EXACT, FULL, make_cache
-from tq.experiments.on_model import OnModel, try_methods
+from tq.experiments.methods import EXACT, FULL, OnModel, make_cache, try_methods
 from tq.experiments.prompts.side_by_side import SideBySide
 
 Record = dict[str, Any]  # Each field is a fact about the prompt, or a dict with an entry for each method.

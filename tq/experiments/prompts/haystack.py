@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tq.experiments.data.files import locate, read_text
-from tq.experiments.data.sample import sample_text
+from tq.experiments.data.files import locate
 from tq.experiments.harness.settings import Settings
 
 _PLACE = (
@@ -30,11 +29,6 @@ _SENTENCE_END = re.compile(r"[.!?][\"'”’]?$")
 def prose_files(settings: Settings) -> list[Path]:
     """The haystack's files: the user's, or three novels. A smoke run needs none."""
     return [] if settings.scale == "smoke" and not settings.data else locate(settings.data, "books/*.txt")
-
-
-def prose(files: list[Path]) -> str:
-    """Their text, or else the sample text."""
-    return "\n".join(map(read_text, files)) or sample_text()
 
 
 def word_share(reply: str, answer: str) -> float:

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tq.experiments import paper
-from tq.experiments.harness.cards import Card
+from tq.experiments.data.files import read_prose
+from tq.experiments.harness.models import Card
 from tq.experiments.prompts import report
 from tq.experiments.prompts.experiment import Prompts, Question, Record
-from tq.experiments.prompts.haystack import Haystack, prose, prose_files, word_share
+from tq.experiments.prompts.haystack import Haystack, prose_files, word_share
 
 KEYS = 8
 PASS = {"needle": 0.9, "keys": 0.75}  # Below these, a task is testing the model and not the caches.
@@ -79,7 +80,7 @@ class Needle(Prompts):
 
     @cached_property
     def haystack(self) -> Haystack:
-        return Haystack(self.loaded[1], prose(self.inputs()), self.size.lengths[-1])
+        return Haystack(self.loaded[1], read_prose(self.inputs()), self.size.lengths[-1])
 
     def examples(self) -> list[Example]:
         size = self.size

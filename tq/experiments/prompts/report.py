@@ -111,7 +111,7 @@ def changes_plot(*results: Result, parts: Sequence[str] = ()) -> Figure | None:
         return None
     figure = dot_plot(dots, sharex=True)
     for ax in figure.axes:
-        ax.axvline(0, color=method_colour(FULL), lw=0.8, ls=":")
+        ax.axvline(0, color=method_colour(FULL), lw=1.2, ls=":")
     figure.suptitle("Change from the plain cache's score, with its 95% interval", fontsize="medium")
     return figure
 

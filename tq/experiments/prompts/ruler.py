@@ -16,10 +16,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tq.experiments.harness.cards import Card
+from tq.experiments.data.files import read_prose
+from tq.experiments.harness.models import Card
 from tq.experiments.prompts import report
 from tq.experiments.prompts.experiment import AVERAGE, Prompts, Question
-from tq.experiments.prompts.haystack import prose, prose_files
+from tq.experiments.prompts.haystack import prose_files
 
 NEEDLES = [f"niah_{kind}_{number}" for kind in ("single", "multikey") for number in (1, 2, 3)]
 TASKS = (*NEEDLES, "niah_multiquery", "niah_multivalue", "ruler_vt", "ruler_cwe", "ruler_fwe")
@@ -60,7 +61,8 @@ class Ruler(Prompts):
         return prose_files(self.settings)  # Whatever the tasks, so that more of them keep a run's checksum.
 
     def examples(self) -> list[Example]:
-        given, (tasks, lengths, rows) = self.settings, SIZES[self.settings.sizes]
+        given = self.settings
+        tasks, lengths, rows = SIZES[given.sizes]
         tasks, lengths, rows = given.tasks or tasks, given.lengths or lengths, given.rows or rows
         if lengths[0] < 1024 or rows > 500:  # Two generators never return if their least prompt does not fit.
             raise ValueError("ruler takes --lengths from 1024, and --rows up to the harness's 500")
@@ -75,7 +77,7 @@ class Ruler(Prompts):
             raise ImportError("ruler needs the harness: run `pip install '.[lm-eval]'` in the book's folder")
         with patch("nltk.download"), redirect_stdout(StringIO()):  # The import would download the splitter.
             self.niah = import_module("lm_eval.tasks.ruler.prepare_niah")
-        self.words, self.requests = prose(self.inputs()).split(), lru_cache(len(TASKS))(self._requests)
+        self.words, self.requests = read_prose(self.inputs()).split(), lru_cache(len(TASKS))(self._requests)
         if (longest := max(x.length * (x.task in ON_PROSE) for x in self.examples())) > len(self.words):
             raise ValueError(f"the haystack has {len(self.words)} words, and --lengths needs {longest}")
         super().prepare()

@@ -91,7 +91,7 @@ class Ablation(Quality):
         for name in kl:
             if name in VARIANTS and (before := VARIANTS[name].before) in kl:
                 ratio = document_interval(kl[name], kl[before], statistic=np.divide)
-                methods[name]["step"] = ratio and {"from": before, **ratio}
+                methods[name]["step"] = ratio and ratio | {"from": before}
             for low, high in ((f"mse-{bits}", f"mse-{bits + 1}") for bits in range(1, 8)):
                 if {low, high} <= kl.keys() and 0 <= (t := methods[name]["bits"] - methods[low]["bits"]) <= 1:
                     methods[name]["equal_memory"] = document_interval(

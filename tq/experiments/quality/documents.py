@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, tensor
 
-from tq.experiments.data.files import locate, read_text
-from tq.experiments.data.sample import sample_text
+from tq.experiments.data.files import locate, read_prose, read_text
 from tq.experiments.harness.settings import Settings
 
 WIKITEXT = "wikitext2/wiki.test.raw"
@@ -64,7 +63,7 @@ def read_documents(tokenizer: Any, settings: Settings, size: Size) -> list[Docum
     if is_collection(settings.data):
         return [opening(tokenizer, read_text(x), str(x), size) for x in files[: size.documents]]
     needed = (size.documents - 1) * size.stride + size.length + 1
-    first, ids = first_tokens(tokenizer, "".join(map(read_text, files)) or sample_text(), needed)
+    first, ids = first_tokens(tokenizer, read_prose(files), needed)
     if len(ids) < needed:
         fitting = (len(ids) - size.length - 1) // size.stride + 1
         remedy = f"--documents {fitting}" if fitting > 0 else "a shorter --lengths"

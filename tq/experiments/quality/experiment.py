@@ -13,12 +13,12 @@ from torch import Tensor
 from transformers import Cache
 
 from tq.experiments import paper
+from tq.experiments.experiment import Makers
 from tq.experiments.harness.memory import check_fit, footprint
 from tq.experiments.harness.models import DEFAULT_MODEL
 from tq.experiments.harness.scoring import compressed_tokens, kl_and_loss, logits_after_prompt
 from tq.experiments.harness.statistics import document_interval
-from tq.experiments.methods import EXACT, FULL, bits_per_value, has_seed, make_cache
-from tq.experiments.on_model import OnModel, try_methods
+from tq.experiments.methods import EXACT, FULL, OnModel, bits_per_value, has_seed, make_cache, try_methods
 from tq.experiments.quality import report
 from tq.experiments.quality.documents import Document, Size, is_collection, read_documents, text_files
 from tq.kv.names import fitted_budget
@@ -61,7 +61,8 @@ class Quality(OnModel):
         "paper": Size(32, 4096, stride=4096),
     }
     flags = "model methods data seed device dtype seeds documents lengths"  # Those that apply.
-    figure_makers, table_makers = {"quality": report.by_method}, {"quality": report.table}
+    figure_makers: ClassVar[Makers] = {"quality": report.by_method}
+    table_makers: ClassVar[Makers] = {"quality": report.table}
     _plain: tuple[int, Tensor] | None = None  # The latest document, and the plain cache's logits for it.
 
     @classmethod
@@ -81,7 +82,8 @@ class Quality(OnModel):
         settings = self.settings
         is_other = settings.scale == "small" and settings.model != DEFAULT_MODEL
         size = self.sizes.get("other" if is_other else settings.sizes) or self.sizes[settings.sizes]
-        documents, (length, *_) = settings.documents or size.documents, settings.lengths or [size.length]
+        documents = settings.documents or size.documents
+        length = settings.lengths[0] if settings.lengths else size.length
         if is_collection(settings.data):
             documents = len(self.inputs()[: settings.documents])
         prompt = max(min(size.prompt, 4 * length // 5), 1)

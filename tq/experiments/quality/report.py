@@ -120,9 +120,8 @@ def cases_table(*results: Result) -> Table:
 
 def by_layer(*results: Result) -> Figure:
     """A column for each model: where its attention rests, and how far 3-bit keys move it."""
-    figure, axes = plt.subplots(
-        2, len(results), figsize=(7.5, 4.6), sharex="col", sharey="row", squeeze=False
-    )
+    figure = plt.figure(figsize=(7.5, 4.6))
+    axes = figure.subplots(2, len(results), sharex="col", sharey="row", squeeze=False)
     for (top, bottom), result in zip(axes.T, results, strict=True):
         layers = result["summary"]["layers"]
         strays, first = ([row[key] for row in layers] for key in ("on_strays", "on_first"))

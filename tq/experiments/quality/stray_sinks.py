@@ -9,19 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tq import TrellisQuantizer, TurboQuantCache
 from tq.baselines.exact import Exact
 from tq.experiments.methods import FULL
 from tq.experiments.quality import report
 from tq.experiments.quality.documents import Size
 from tq.experiments.quality.experiment import Quality
 from tq.kv.argument import cache_argument
-from tq.kv.cache import TurboQuantCache
 from tq.kv.centring import Centred
 from tq.kv.method import fit
 from tq.kv.recipe import BOOK, Recipe
 from tq.kv.rope import Rope, find_rope
 from tq.kv.scoring import Scoring
-from tq.trellis import TrellisQuantizer
 
 RECIPE = BOOK["book-3"]
 
@@ -77,7 +76,9 @@ class StraySinks(Quality):
 
     @torch.no_grad()
     def compute(self, example: Any) -> Any:
-        (model, tokenizer), (ids, prompt), found = self.loaded, self.documents[0], []
+        model, tokenizer = self.loaded
+        ids, prompt = self.documents[0]
+        found = []
 
         def watch(keys: Tensor, query: Tensor, scoring: Scoring, layer: int) -> Tensor:
             """An `evict` function that keeps every token. The prompt that it sees is the whole text."""

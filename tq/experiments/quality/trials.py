@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tq import TrellisQuantizer, TurboQuantMSE
 from tq.base import Quantizer
 from tq.baselines.snapkv import OBSERVED
 from tq.kv.centring import Centred
@@ -12,8 +13,6 @@ from tq.kv.method import Statistics
 from tq.kv.outliers import OutliersFirst
 from tq.kv.rope import Rope
 from tq.layout import Layout
-from tq.quantizer import TurboQuantMSE
-from tq.trellis import TrellisQuantizer
 
 BITS = 3
 

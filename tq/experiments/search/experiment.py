@@ -14,8 +14,16 @@ from scipy.stats import binomtest
 
 from tq.baselines.index import VectorIndex
 from tq.codebook import lloyd_max
-from tq.experiments.data.embeddings import DEFAULT_ENCODER, embed, sentences
-from tq.experiments.data.vectors import SETS, files_of, read_hdf5, read_vectors, unit
+from tq.experiments.data.vectors import (
+    DEFAULT_ENCODER,
+    SETS,
+    embed,
+    files_of,
+    read_hdf5,
+    read_vectors,
+    sentences,
+    unit,
+)
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness import clock
 from tq.experiments.search.indexes import check_methods, make_index
@@ -139,7 +147,8 @@ class VectorSearch(Experiment):
     def compute(self, example: Example) -> dict[str, dict[str, Any]]:
         """By method, what a row of the summary says of this fold."""
         fold, device = self.fold(example.set, example.most, example.fold), self.settings.device
-        seed, (count, dim) = int(self.rng("rotation", example.fold).integers(2**31)), fold.stored.shape
+        seed = int(self.rng("rotation", example.fold).integers(2**31))
+        count, dim = fold.stored.shape
         facts = {"dim": dim, "vectors": count, "nearest_cosine": round(float(np.median(fold.best)), 3)}
         facts["mean_length"] = round(float(np.linalg.norm(fold.stored.mean(0))), 3)
         indexes, rows = {}, dict[str, Any]()

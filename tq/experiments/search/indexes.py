@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tq import Index, TrellisQuantizer
 from tq.baselines.index import VectorIndex
 from tq.experiments.experiment import optional
 from tq.experiments.harness.quantizers import BLOCK, QUANTIZERS, Encoded, find_encoder, find_maker
-from tq.index import Index
 from tq.quantizer import Quantizer
 from tq.search import top_k
-from tq.trellis import TrellisQuantizer
 
 
 class Library(NamedTuple):

@@ -108,23 +108,24 @@ def _conditions(result: Result) -> str:
     """A sentence on where a result was timed, if it was."""
     cpu, gpu, threads = (result["hardware"][key] for key in ("cpu", "gpu", "threads"))
     where = f"{cpu} (threads: {threads})" + (f", with tq's methods on {gpu}" if gpu else "")
-    timed = f" Times are medians on {where}{'' if result['data'] else ', for random vectors'}."
+    whose = f" ({source_label(result)})" if "label" in result else ""
+    timed = f" Times{whose} are medians on {where}{'' if result['data'] else ', for random vectors'}."
     return "" if result["experiment"] == "recall" else timed
 
 
 def table2(*results: Result) -> Table:
     """Seconds to index at 4 bits, above the paper's. Nothing is scaled to another count of vectors."""
-    times = {
-        label: {(x["dim"], x["vectors"]): f"{x['index']['median']:.3g}" for x in rows if x["bits"] == 4}
-        for label, rows in _by(itemgetter("label"), _rows(*results)).items()
-    }
+    times: dict[str, dict[tuple[int, int], str]] = {}
+    for rows in _by(itemgetter("method"), _rows(*results)).values():
+        for x in (x for x in rows if x["bits"] == 4):
+            times.setdefault(x["label"], {})[x["dim"], x["vectors"]] = f"{x['index']['median']:.3g}"
     for name, quoted in paper.TABLE_2.items():
         times[f"{name}, quoted"] = {(dim, 100_000): str(x) for dim, x in quoted.items()}
     shapes = sorted({shape for row in times.values() for shape in row})
     header = ["Method", *(f"d = {dim}, {count:,} vectors" for dim, count in shapes)]
-    rows = [[label, *(row.get(shape, "") for shape in shapes)] for label, row in times.items()]
+    cells = [[label, *(row.get(shape, "") for shape in shapes)] for label, row in times.items()]
     caption = "Seconds to train, rotate and encode at 4 bits. Quoted rows are from the paper's own hardware."
-    return Table(header, rows, caption + "".join(map(_conditions, results)))
+    return Table(header, cells, caption + "".join(map(_conditions, results)))
 
 
 def table(*results: Result) -> Table:

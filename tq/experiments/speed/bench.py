@@ -14,16 +14,15 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from tq import Recipe, TurboQuantCache
 from tq.experiments.harness.clock import seconds
 from tq.experiments.methods import make_cache
 from tq.experiments.speed import plain
 from tq.experiments.speed.random_models import synthetic_profile
 from tq.kv.argument import cache_argument
-from tq.kv.cache import TurboQuantCache
 from tq.kv.interface import Handle, attention
 from tq.kv.models import select_attention
 from tq.kv.names import fitted_budget
-from tq.kv.recipe import Recipe
 from tq.kv.scoring import Scoring
 
 PIECE = 8192  # So many tokens are drawn at random. A longer context repeats them.

@@ -9,16 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from tq.experiments.experiment import Experiment
-from tq.experiments.harness.cards import Card
-from tq.experiments.harness.models import load_model
+from tq.experiments.harness.models import Card, load_model
 from tq.experiments.harness.quantizers import quiet_fallback
-from tq.experiments.methods import check_methods
-from tq.experiments.on_model import try_methods
+from tq.experiments.methods import check_methods, try_methods
 from tq.experiments.speed import report
 from tq.experiments.speed.bench import Bench
-from tq.experiments.speed.plan import CPU, GPU, SMOKE, Plan, Row
 from tq.experiments.speed.random_models import SHAPES, random_model
-from tq.experiments.speed.tasks import TASKS, noting_failure
+from tq.experiments.speed.tasks import CPU, GPU, SMOKE, TASKS, Plan, Row, noting_failure
 from tq.kv.names import FULL, fitted_budget
 from tq.profile.stored import profile_path
 
@@ -34,7 +31,7 @@ class Speed(Experiment):
 
     timed, tasks = True, tuple(TASKS)
     needs = "On a CPU, 8 GB of memory and a 270 MB download. On a GPU, no download."
-    figures, tables = staticmethod(report.figures), staticmethod(report.tables)
+    figure_makers, tables = report.FIGURES, staticmethod(report.tables)  # A result's tasks name its tables.
 
     @classmethod
     def defaults(cls, scale: str) -> dict[str, Any]:

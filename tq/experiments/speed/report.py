@@ -1,14 +1,15 @@
 """The speed experiment's figures and tables. A row that failed has no times, and only tables show it."""
 
+from functools import partial
 from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-from tq.experiments.experiment import Result
+from tq.experiments.experiment import Makers, Result
 from tq.experiments.harness.table import Table
 from tq.experiments.methods import method_colour, method_label
-from tq.experiments.speed.plan import Row
+from tq.experiments.speed.tasks import Row
 from tq.experiments.style import BLACK, legend_below, literal, source_label
 
 TITLES = {"step": "Attention", "decode": "Decoding", "prefill": "Prefill"}
@@ -24,7 +25,7 @@ def _curve(ax: Any, points: dict[int, Any], unit: float, **style: Any) -> None:
     ax.fill_between(list(points), low, high, color=style["color"], alpha=0.15, linewidth=0)
 
 
-def _against_context(results: tuple[Result, ...], task: str, label: str) -> Figure:
+def _against_context(*results: Result, task: str, label: str) -> Figure:
     """For each result, model and batch: times on the left, and on the right the speed over the best plain."""
     panels: dict[str, list[Row]] = {}
     for result in results:
@@ -56,12 +57,10 @@ def _against_context(results: tuple[Result, ...], task: str, label: str) -> Figu
     return figure
 
 
-def figures(*results: Result) -> dict[str, Figure]:
-    """The whole model's time for a token, and one layer's."""
-    return {
-        "speed": _against_context(results, "decode", "time for a token (ms)"),
-        "speed_step": _against_context(results, "step", "one layer's attention (ms)"),
-    }
+FIGURES: Makers = {
+    "speed": partial(_against_context, task="decode", label="time for a token (ms)"),
+    "speed_step": partial(_against_context, task="step", label="one layer's attention (ms)"),
+}
 
 
 def _against(row: Row, group: str) -> str:
@@ -75,34 +74,37 @@ def _cell(value: Any, unit: float = 1, spec: str = ",.4g") -> str:
     return f"{median} [{', '.join(rest)}]" if rest else median
 
 
-def _table(rows: list[Row], caption: str) -> Table:
-    """A column for each key that is filled in some row."""
-    header = list({key: None for row in rows for key, cell in row.items() if cell}) or ["Nothing is timed"]
-    return Table(header, [[row.get(key, "") for key in header] for row in rows], f"{caption} {QUARTILES}")
+def _in_full(row: Row) -> Row:
+    """A row's facts, and each contender's time with its backend and error, or why it failed."""
+    cells = {key: _cell(x) for key, x in row.items() if not isinstance(x, dict) or "median" in x}
+    for name, seconds in row.get("seconds", {}).items():
+        backend, error = (row.get(key, {}).get(name) for key in ("backends", "error"))
+        cells[name] = f"{_cell(seconds, 1e3)} {backend or ''}".strip()
+        cells[name] += "" if error is None else f", error {error:.1g}"
+    return cells | row.get("failed", {})
+
+
+def _ratios(row: Row) -> Row:
+    """Each method's speed-up over the first group of baselines. One that ran in PyTorch is marked."""
+    cells: Row = {key: _cell(row[key]) for key in ("model", "batch", "tokens") if key in row}
+    group, ours = next(iter(row.get("speed_up", {"": {}}).items()))
+    cells["against"] = row.get("failed", {}).get("all") or _against(row, group)
+    for name, ratio in ours.items():
+        backend = row.get("backends", {}).get(name, "")
+        cells[name] = _cell(ratio, spec=".2f") + f" ({backend})" * ("torch" in backend) if ratio else "failed"
+    return cells
 
 
 def tables(*results: Result) -> dict[str, Table]:
     """The ratios, and then each task in full."""
     ratios, full = [], dict[str, list[Row]]()
     for result in results:
-        source = {"source": source_label(result) if len(results) > 1 else ""}
-        for task, row in ((task, row) for task, rows in result["summary"].items() for row in rows):
-            facts = {key: _cell(x) for key, x in row.items() if not isinstance(x, dict) or "median" in x}
-            failed, backends = row.get("failed", {}), row.get("backends", {})
-            notes = {name: f" {backend}" for name, backend in backends.items()}
-            notes |= {name: f"{notes[name]}, error {x:.1g}" for name, x in row.get("error", {}).items()}
-            times = {name: _cell(x, 1e3) + notes.get(name, "") for name, x in row.get("seconds", {}).items()}
-            full.setdefault(task, []).append(source | facts | times | failed)
-            if task in TITLES:
-                group, ours = next(iter(row.get("speed_up", {"": {}}).items()))
-                marks = {name: f" ({backend})" for name, backend in backends.items() if "torch" in backend}
-                cells = {
-                    k: _cell(x, spec=".2f") + marks.get(k, "") if x else "failed" for k, x in ours.items()
-                }
-                where = {"task": TITLES[task]} | {key: facts.get(key) for key in ("model", "batch", "tokens")}
-                ratios.append(source | where | {"against": failed.get("all") or _against(row, group)} | cells)
+        source = {"Source": source_label(result)}
+        for task, rows in result["summary"].items():
+            full.setdefault(task, []).extend(source | _in_full(row) for row in rows)
+            ratios += [source | {"task": TITLES[task]} | _ratios(row) for row in rows if task in TITLES]
     caption = "Times as fast as the fastest plain form, so below 1 is slower."
     caption += " A fitted recipe on random weights has a synthetic profile." * ("'synthetic'" in str(full))
-    details = "Times are in ms, with the backend that ran and its relative error against PyTorch."
-    shown = {f"speed_{task}": _table(rows, details) for task, rows in full.items() if task != "other"}
-    return {"speed": _table(ratios, caption)} | shown
+    details = f"Times are in ms, with the backend and its relative error against PyTorch. {QUARTILES}"
+    shown = {f"speed_{task}": Table.of(rows, details) for task, rows in full.items() if task != "other"}
+    return {"speed": Table.of(ratios, f"{caption} {QUARTILES}")} | shown

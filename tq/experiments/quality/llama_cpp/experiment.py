@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from tq import Recipe, TurboQuantCache
+from tq.baselines.ggml import Ggml, RotatedGgml
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.clock import spread, take_turns
 from tq.experiments.harness.models import DEFAULT_MODEL
@@ -22,13 +24,36 @@ from tq.experiments.quality import report
 from tq.experiments.quality.documents import Size
 from tq.experiments.quality.experiment import Quality, Scores
 from tq.experiments.quality.llama_cpp import programs
-from tq.experiments.quality.llama_cpp.convert import check_convertible, write_gguf
 from tq.experiments.quality.llama_cpp.programs import CACHES, PLAIN, PREFIX
-from tq.experiments.quality.llama_cpp.scoring import INTERLEAVED, predictions, scores
 from tq.experiments.speed import plain
 from tq.experiments.speed.bench import Bench
-from tq.kv.cache import TurboQuantCache
+from tq.kv.argument import cache_argument
 from tq.kv.names import fitted_budget
+
+FLOOR = 16  # llama-perplexity tells apart no logits further than this below the largest.
+
+
+class Interleaved:
+    """A method that sees a key's channels in the order in which llama.cpp holds a Llama's.
+
+    transformers puts the two channels of a RoPE pair half a head apart, and llama.cpp side by side. Other
+    channels then share a block of 32, and so a step.
+    """
+
+    def __init__(self, kind: type[Ggml], dim: int, seed: int) -> None:
+        self.method = kind(dim, seed)
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.method.encode(x.unflatten(-1, (2, -1)).mT.flatten(-2))
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self.method.decode(codes).unflatten(-1, (-1, 2)).mT.flatten(-2)
+
+
+INTERLEAVED = {
+    "q4_0-interleaved": Recipe(partial(Interleaved, Ggml), Ggml),
+    "q4_0-rotated-interleaved": Recipe(partial(Interleaved, RotatedGgml), partial(RotatedGgml, keys=False)),
+}
 
 # Our copies of llama.cpp's formats are there to be checked against it, and are not timed.
 COPIES = (*(name.removeprefix(PREFIX) for name in CACHES if name != PLAIN), *INTERLEAVED)
@@ -79,11 +104,11 @@ class LlamaCpp(Quality):
 
     def prepare(self) -> None:
         list(map(programs.find_program, programs.PROGRAMS))
-        check_convertible(self.model.config)
+        programs.check_convertible(self.model.config)
         super().prepare()
         self._folder = TemporaryDirectory(prefix="tq-llama-cpp-")  # It lasts as long as this object.
         self._gguf = Path(self._folder.name, "model.gguf")
-        write_gguf(self.model, self._gguf)
+        programs.write_gguf(self.model, self._gguf)
         self._build, self._plains = programs.build(self._gguf), dict[int, dict[str, Any]]()
 
     def examples(self) -> list[Any]:
@@ -116,7 +141,8 @@ class LlamaCpp(Quality):
     def _predict(self, ids: Tensor, name: str, seed: int = 0) -> tuple[Tensor, Scores]:
         """A cache's log-probabilities for the scored tokens, with its perplexity and its size."""
         if name in CACHES:
-            config, (log_q, facts) = self.model.config, programs.predict(self._gguf, name, ids.tolist())
+            log_q, facts = programs.predict(self._gguf, name, ids.tolist())
+            config = self.model.config
             numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim  # a token
             return log_q, facts | {"bits": 8 * facts["bytes"] / facts["tokens"] / numbers}
         log_q = predictions(self.model, cache := self.cache(name, seed), ids)
@@ -145,3 +171,38 @@ class LlamaCpp(Quality):
                 scored[example] = value
         builds = {repr(x["build"]): x["build"] for x in computed.values() if "build" in x}
         return super().summarise(scored) | {"races": races, "builds": list(builds.values())}
+
+
+@torch.no_grad()
+def predictions(model: Any, cache: Any, ids: Tensor) -> Tensor:
+    """As llama-perplexity does: log-probabilities, (scored tokens, vocabulary), in a window's second half.
+
+    Our cache reads a prompt exactly, and llama.cpp's does not. So the prompt here is one token of padding,
+    which nothing attends to, and the whole window comes after it. A method that keeps statistics first sees
+    the window's first eighth as its prompt, and those tokens are then cropped.
+    """
+    padded = torch.cat([ids[:1], ids])[None]
+    places = torch.arange(-1, len(ids))[None]
+
+    def feed(start: int, stop: int, keep: int = 1) -> Tensor:
+        where = {"attention_mask": places[:, :stop] >= 0, "position_ids": places[:, start:stop].clamp(min=0)}
+        arguments = where | cache_argument(model, cache)
+        return model(padded[:, start:stop], use_cache=True, logits_to_keep=keep, **arguments).logits[0]
+
+    feed(0, 1)
+    if isinstance(cache, TurboQuantCache) and any(hasattr(x, "fit") for x in cache.packed[0].methods):
+        cache.reset()
+        feed(0, 1 + len(ids) // 8)
+        cache.crop(-(len(ids) // 8))
+    return feed(1, 1 + len(ids), keep=len(ids) - len(ids) // 2)[:-1].float().log_softmax(-1)
+
+
+def scores(log_q: Tensor, log_p: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """KL(p ‖ q) and the loss under q, for each token. Both are (scored tokens, vocabulary).
+
+    The program's saved predictions have a floor, and its KL leaves out the least likely tokens. Ours are
+    treated alike.
+    """
+    log_q = log_q.maximum(log_q.amax(-1, keepdim=True) - FLOOR)
+    kl = (log_p.exp() * (log_p - log_q)).where(log_p > -FLOOR, 0).sum(-1)
+    return {"kl": kl, "loss": -log_q.gather(-1, targets[:, None])[:, 0]}

@@ -1,0 +1,111 @@
+"""Two commands that score other texts than the book's: texts of other kinds, and the model's own."""
+
+import json
+from functools import cached_property, partial
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import torch
+
+from tq.experiments.data.files import read_prose
+from tq.experiments.harness.statistics import seeded_interval
+from tq.experiments.methods import FULL
+from tq.experiments.quality import report
+from tq.experiments.quality.documents import Document, Size, opening
+from tq.experiments.quality.experiment import Quality, Scores
+from tq.kv.argument import cache_argument
+
+# Each case's label, its file in data/texts or None for the run's text, its length and its prompt.
+CASES = {
+    "chat": ("A chat", "chat.json", 2048, 256),
+    "short": ("A 16-token prompt", None, 2048, 16),
+    "code": ("Rust source", "code.txt", 2048, 256),
+    "french": ("French", "french.txt", 2048, 256),
+    "long": ("8,000 tokens", None, 8000, 7232),
+}
+
+
+class Transfer(Quality):
+    """How a fitted cache fares away from its calibration text: on other kinds of text, and at other lengths.
+
+    Each case is one document and is reported apart, so its interval is over its blocks.
+    """
+
+    methods = ("compact-3", "fitted-3 fast-3 compact-2 compact-3")
+    flags = "model methods data seed device dtype seeds"
+    figure_makers, table_makers = {"transfer": report.by_case}, {"transfer": report.cases_table}
+
+    @cached_property
+    def size(self) -> Size:
+        return Size(2, 128, 64, block=8) if self.settings.scale == "smoke" else Size(5, 8000, 7232, block=64)
+
+    @cached_property
+    def documents(self) -> list[Document]:
+        tokenizer, size, documents = self.loaded[1], self.size, []
+        for label, name, length, prompt in list(CASES.values())[: size.documents]:
+            sources = [files("tq.experiments.data") / "texts" / name] if name else self.inputs()
+            text = read_prose(sources)  # type: ignore[arg-type]
+            if name == "chat.json" and tokenizer.chat_template:
+                text = tokenizer.apply_chat_template(json.loads(text), tokenize=False)
+            cut = Size(1, min(length, size.length), min(prompt, size.prompt))
+            documents.append(opening(tokenizer, text, f"the text for {label!r}", cut))
+        return documents
+
+    def summarise(self, computed: dict[Any, Scores]) -> dict[str, Any]:
+        runs: dict[tuple[int, str], list[Scores]] = {}
+        for example, scores in computed.items():  # An example of format 1 has all the methods.
+            for name, own in scores.get("methods", {example.method: scores}).items():
+                runs.setdefault((example.document, name), []).append(own)
+        cases: dict[str, Any] = {}
+        for (document, name), seeds in runs.items():
+            key, (label, _, _, prompt) = list(CASES.items())[document]
+            prompt = min(prompt, self.size.prompt)
+            sizes = {"prompt": prompt, "tokens": seeds[0].get("tokens") or prompt + seeds[0]["scored"]}
+            methods = cases.setdefault(key, {"label": label, **sizes, "methods": {}})["methods"]
+            if name != FULL:
+                methods[name] = {"bits": seeds[0]["bits"], "kl": seeded_interval([x["kl"] for x in seeds])}
+        return {"cases": cases}
+
+
+class Agreement(Quality):
+    """How long greedy decoding from a compressed cache writes the same text as from the plain one.
+
+    Up to their first difference the two have read the same tokens. So only the plain cache writes, and each
+    method reads that text in one pass: the first position at which it prefers another token is where it
+    would have parted. The end-of-text token is a token like any other here, so all texts have one length.
+    The first new token comes from the prompt's exact attention under every method, and is not counted.
+    """
+
+    methods = ("mse-3 q8_0", "turbo3 turbo4 book-3 book-4 q8_0")
+    sizes = {
+        "smoke": Size(2, 80, prompt=64, block=1, stride=512),
+        "small": Size(16, 320, block=1, stride=1024),
+        "paper": Size(128, 1024, prompt=512, block=1, stride=1024),
+    }
+    figure_makers = {"agreement": report.agreement}
+    table_makers = {"agreement": partial(report.table, columns=report.AGREEMENT)}
+
+    @cached_property
+    @torch.no_grad()
+    def documents(self) -> list[Document]:
+        """Prompts from the text, each followed by what the model writes with the plain cache."""
+        model, prompt, written = self.model, self.size.prompt, []
+        for batch in torch.stack([x.ids[:prompt] for x in super().documents]).split(16):
+            # Not `generate`, which would apply the model's own settings, such as a penalty on repeats.
+            parts, cache = [batch.to(model.device)], cache_argument(model, self.cache(FULL))
+            for _ in range(self.size.length + 1 - prompt):
+                parts.append(model(parts[-1], use_cache=True, logits_to_keep=1, **cache).logits.argmax(-1))
+            written += [Document(ids, prompt) for ids in torch.cat(parts, dim=1).cpu()]
+        return written
+
+    def summarise(self, computed: dict[Any, Scores]) -> dict[str, Any]:
+        """Each method also has how many tokens of each text `agreed`, seed after seed."""
+        summary = super().summarise(computed)
+        for name, row in summary["methods"].items():
+            runs = sorted((x for x in computed if x.method == name), key=lambda x: (x.seed, x.document))
+            row["agreed"] = [(np.cumsum(computed[x]["changed"]) == 0).sum() for x in runs]
+            row["tokens"] = self.size.length - self.size.prompt
+            del row["blocks"]  # Here a block is one token.
+        summary["methods"].pop(FULL, None)
+        return summary
