@@ -106,7 +106,6 @@ def test_a_needle_record_at_the_papers_scale_decides_figure_4(root):
     for name, score in FIGURE_4.items():
         methods[name]["score"]["mean"] = score
     methods["paper-3.5"]["change"]["mean"] = 0
-    result["summary"]["needle"]["not_evidence"] = None  # The released record was made without controls.
     drop(root, result)
     assert finding("figure_4_pattern", root).verdict == NOT_RUN  # The released record lacks the controls.
     result["summary"]["needle"]["not_evidence"] = None

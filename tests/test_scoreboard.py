@@ -195,6 +195,6 @@ def test_without_evidence_nothing_is_run(tmp_path):
 
 
 def test_an_unknown_format_is_refused(copy):
-    change(copy, "distortion", "format", 2)
-    with pytest.raises(ValueError, match=r"distortion\.json has format 2"):
+    change(copy, "distortion", "format", 99)
+    with pytest.raises(ValueError, match=r"distortion\.json has format 99"):
         page(copy)
