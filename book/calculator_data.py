@@ -14,6 +14,7 @@ from transformers import AutoConfig
 from tq.kv.costs import POSITION_BYTES
 from tq.kv.names import recipes
 from tq.kv.recipe import QUANTIZERS, Recipe
+from tq.kv.opening import OPENING
 from tq.kv.window import STEP_BYTES
 from tq.plan import Planner
 from tq.plan.costs import MATRICES, costs
@@ -79,7 +80,12 @@ def script() -> str:
         return "".join(f"    {json.dumps(name)}: {json.dumps(row)},\n" for name, row in table.items())
 
     fitted = {"sinks": SINKS, "window": WINDOW, "context": CONTEXT, "block": MAX_BLOCK, "matrices": MATRICES}
-    facts = {"positionBytes": POSITION_BYTES, "stepBytes": STEP_BYTES, "dimensions": DIMENSIONS}
+    facts = {
+        "positionBytes": POSITION_BYTES,
+        "stepBytes": STEP_BYTES,
+        "opening": OPENING,
+        "dimensions": DIMENSIONS,
+    }
     facts |= {"scales": list(SCALES), "shown": FORMATS, "fitted": fitted}
     return (
         "// Written by `python -m book.calculator_data`. A cost is [code, statistics, group, residual].\n"

@@ -1,6 +1,6 @@
 // The calculator of book/calculator.md. Its arithmetic is that of tq/plan, and a test compares the two.
 (() => {
-  const { positionBytes, stepBytes, dimensions, scales, shown, fitted, models, recipes } = CALCULATOR_DATA;
+  const { positionBytes, stepBytes, opening, dimensions, scales, shown, fitted, models, recipes } = CALCULATOR_DATA;
   const root = document.querySelector(".tq-calculator");
   const form = root.querySelector("form");
   const fields = form.elements;
@@ -20,7 +20,7 @@
     const exact = model.heads * model.dimension * itemsize;
     const copy = format.windowBits ? model.heads * (model.dimension + stepBytes) : exact;
     return overLayers(model, (window) => {
-      let bytes = 0;
+      let bytes = tokens < opening && format.costs.some(([, statistics]) => statistics) ? 2 * tokens * exact : 0;
       for (const [code, statistics, group, residual] of format.costs) {
         const coded = Math.floor(Math.max(tokens - residual, 0) / group) * group;
         const codes = Math.max(coded - (tokens - visible(tokens, window)), 0);
@@ -79,9 +79,9 @@
   }
 
   function longest(model, format, budget) {
-    // A cache shrinks when a group of exact tokens is coded, so it may have been larger just before.
+    // A cache shrinks when a group of exact tokens is coded or its opening ends, so it may have been larger before.
     const fits = (tokens) =>
-      cacheBytes(model, format, tokens) <= budget &&
+      [tokens, Math.min(tokens, opening - 1)].every((n) => cacheBytes(model, format, n) <= budget) &&
       format.costs.every(([, , group, residual]) => {
         const since = (((tokens - residual) % group) + group) % group;
         return group === 1 || cacheBytes(model, format, tokens - 1 - since) <= budget;

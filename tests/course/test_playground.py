@@ -51,7 +51,8 @@ def test_the_exact_copies_account_for_book_3s_bits(length):
     bits, copies = (float(re.search(rf"{x}([\d.]+) bits per", shown["book-3"])[1]) for x in ("", "they add "))
     # A token has 64 coordinates in a layer, which also holds a mean for each and the places of four sinks.
     codes, statistics = 3 + 16 / 16, (32 + 4 * 64 / 64) / length
-    assert bits == pytest.approx(codes + copies + statistics, abs=0.06)
+    assert bits == pytest.approx(codes + copies + statistics + 32, abs=0.06)
+    assert "holds the whole text exactly" in shown["book-3"]
     assert "Why" not in shown["Plain cache"]
 
 

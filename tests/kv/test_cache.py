@@ -51,8 +51,10 @@ def test_more_bits_come_closer_to_the_plain_cache(kind, dtype):
 @pytest.mark.parametrize("recipe", [*RECIPES, EVERYTHING], ids=str)
 def test_a_token_at_a_time_equals_one_call(recipe, kind):
     # One layer: in a second, rounding in the last digit could move a coordinate across an edge.
-    model, ids = tiny_model(kind, num_hidden_layers=1), tokens(50)
-    steps, whole = (feed(model, tq.TurboQuantCache(model, recipe), ids, s) for s in ([9] + [1] * 41, [9, 41]))
+    model, ids = tiny_model(kind, num_hidden_layers=1), tokens(169)
+    steps, whole = (
+        feed(model, tq.TurboQuantCache(model, recipe), ids, s) for s in ([128] + [1] * 41, [128, 41])
+    )
     torch.testing.assert_close(steps, whole, atol=1e-4, rtol=0)
 
 
@@ -82,7 +84,7 @@ def test_each_padded_sequence_matches_its_solo_run(recipe, short):
 
 def test_statistics_leave_out_the_first_token_and_stay_frozen():
     cache = tq.TurboQuantCache(tiny_model("gpt2"), EVERYTHING)
-    keys = torch.randn(2, 2, 40, 16, generator=torch.Generator().manual_seed(0))
+    keys = torch.randn(2, 2, 128, 16, generator=torch.Generator().manual_seed(0))
     keys[0, :, :, 4:8] *= 20
     keys[1, :, :, 12:] *= 20
     keys[:, :, 0, :4] = 1e4
@@ -98,7 +100,7 @@ def test_reordering_moves_bytes_exact_tokens_and_statistics():
     cache = tq.TurboQuantCache(model, EVERYTHING)
     feed(model, cache, ids[:, :20], 20)
     before = cache.layers[1].history.tensors()
-    assert len(before) == 13
+    assert len(before) == 15
     cache.reorder_cache(order)
     for old, new in zip(before, cache.layers[1].history.tensors(), strict=True):
         assert torch.equal(new, old[order])

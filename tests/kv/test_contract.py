@@ -78,8 +78,8 @@ def test_the_prompt_is_exact_and_later_tokens_are_near_but_not_equal(name, kind)
 def test_one_call_equals_a_token_at_a_time_and_all_bytes_are_counted(name):
     model, ids = model_of(), tokens(260, batch=2)
     together, apart = make(model, name), make(model, name)
-    expected = feed(model, apart, ids, [120, 7, 1, 1, 1, 124, *[1] * 6])
-    torch.testing.assert_close(feed(model, together, ids, [120, 140]), expected, atol=1e-3, rtol=0)
+    expected = feed(model, apart, ids, [128, 7, 1, 1, 1, 116, *[1] * 6])
+    torch.testing.assert_close(feed(model, together, ids, [128, 132]), expected, atol=1e-3, rtol=0)
     assert together.bits_per_value == apart.bits_per_value < 28
     assert (together.nbytes, apart.nbytes) == (held_bytes(together), held_bytes(apart))
 
@@ -134,7 +134,7 @@ def test_generate_with_beams_equals_scoring_the_same_text(name, prompt):
     settings = {"num_beams": 3, "output_scores": True, "return_dict_in_generate": True, "length_penalty": 0}
     output = generate(model, make(model, name), ids, 5, **settings)
     text = output.sequences
-    logits = feed(model, make(model, name), text[:, :-1], [prompt, 4])[0, prompt - 1 :]
+    logits = feed(model, make(model, name), text[:, :-1], [prompt, 1, 1, 1, 1])[0, prompt - 1 :]
     score = logits.log_softmax(-1).gather(-1, text[0, prompt:, None]).sum()
     assert float(output.sequences_scores) == pytest.approx(float(score), abs=1e-3)
 

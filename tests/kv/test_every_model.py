@@ -34,6 +34,14 @@ def test_a_model_type_is_right_or_refused_by_name(kind):
     assert verdict in (RIGHT, REFUSED), f"{verdict}: {detail}"
 
 
+@pytest.mark.parametrize("kind", sorted(SAMPLE - {"bloom", "mamba", "deepseek_v3"}))
+def test_the_default_recipe_serves_a_model_of_each_kind(kind):
+    model = every_model.build(kind)
+    expected, _ = every_model.converse(model, lossless_cache(model), padded=True)
+    logits, _ = every_model.converse(model, tq.TurboQuantCache(model), padded=True)
+    assert 0 < every_model.relative_error(logits, expected) < 0.05
+
+
 def test_the_comparison_sees_the_loss_of_eight_bits():
     assert compare("llama", lambda model: tq.TurboQuantCache(model, "mse-8", "torch")).verdict == WRONG
 

@@ -41,8 +41,8 @@ def test_statistics_and_rows_for_a_whole_layer_are_counted():
     model = tiny_model()
     by_channel, whole = cache_of(model, ByChannel), cache_of(model, WholeLayer)
     for cache in (by_channel, whole):
-        feed(model, cache, tokens(64), 64)
-    assert by_channel.bits_per_value == 8 + 32 / 64
+        feed(model, cache, tokens(128), 128)
+    assert by_channel.bits_per_value == 8 + 32 / 128
     assert whole.bits_per_value == (4 + 3) / 2 + 16 / 32
 
 
@@ -270,5 +270,5 @@ def test_a_recipe_says_how_it_makes_a_method():
 
 def test_tokens_given_by_hand_are_stored_before_anything_is_counted():
     cache = cache_of(tiny_model(), ByChannel)
-    fill(cache, *torch.randn(2, 1, 2, 64, 16))
-    assert cache.bits_per_value == 8 + 32 / 64 and cache.layers[1].get_seq_length() == 64
+    fill(cache, *torch.randn(2, 1, 2, 128, 16))
+    assert cache.bits_per_value == 8 + 32 / 128 and cache.layers[1].get_seq_length() == 128

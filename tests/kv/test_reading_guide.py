@@ -22,7 +22,7 @@ PACKAGE = str(Path(tq.__file__).parent)
 def calls_in_a_decode_step(recipe, backend):
     model, calls = tiny_model(num_hidden_layers=1), []
     cache = tq.TurboQuantCache(model, recipe, backend)
-    feed(model, cache, tokens(42), [40, 1, 1])
+    feed(model, cache, tokens(142), [140, 1, 1])
 
     def record(frame, event, argument):
         if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):

@@ -16,7 +16,7 @@ SIGNATURES = {
     "TurboQuantMSE": {"dim": REQUIRED, "bits": REQUIRED, "seed": 0, "rotation": "haar", "scale": "norm"},
     "TurboQuantProd": {"dim": REQUIRED, "bits": REQUIRED, "seed": 0, "sketch": "gaussian"},
     "TrellisQuantizer": {"dim": REQUIRED, "bits": REQUIRED, "seed": 0, "scale": "norm", "states": 32},
-    "TurboQuantCache": {"model": REQUIRED, "recipe": "mse-4", "backend": "auto"},
+    "TurboQuantCache": {"model": REQUIRED, "recipe": "compact-4", "backend": "auto"},
     "Recipe": {
         "keys": "mse-4",
         "values": "mse-4",
@@ -106,7 +106,7 @@ def test_the_cache_has_the_released_members():
     cache.crop(tokens_to_remove=-3)
     assert (cache.get_seq_length(), cache.backend, cache.bits_per_value) == (7, "torch", 4)
     assert model.config._attn_implementation == "tq"
-    assert tq.TurboQuantCache(model, backend="numba").backend == "numba"
+    assert tq.TurboQuantCache(model, "mse-4", backend="numba").backend == "numba"
 
 
 @pytest.mark.parametrize("module", NAMES)

@@ -9,6 +9,7 @@ import torch
 import tq
 from tq.experiments.harness.models import cache_argument
 from tq.kv.names import as_recipe
+from tq.kv.opening import OPENING
 from tq.kv.recipe import BOOK, QUANTIZERS
 
 PROMPT = "Explain in two sentences why the sky is blue."
@@ -104,6 +105,10 @@ def _column(model: Any, tokenizer: Any, ids: torch.Tensor, name: str, new_tokens
         nbytes, bits, why = sum(x.nbytes for x in held), plain_bits, ""
     else:
         nbytes, bits, why = cache.nbytes, cache.bits_per_value, _exact_copies(name, length, plain_bits)
+        if cache.packed[0].history.opening:
+            why += (
+                f" Below {OPENING} tokens it also holds the whole text exactly, to fit its statistics again."
+            )
     return (
         f"<section><b>{escape(name)}</b><br>{length:,} tokens in {nbytes:,} bytes<br>"
         f"{bits:.2f} bits per coordinate"

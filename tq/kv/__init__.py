@@ -12,6 +12,7 @@ The arithmetic of 2 is in `Store.write_codes`, which calls the recipe's `method`
 A layer holds a `history`, which is a `store` of keys and a store of values. `recipe` says which methods they
 use: `centring` and `outliers` wrap another method, `transform` has the fitted bases, and `window` holds
 recent tokens in 8 bits. `eviction` drops tokens from the prompt, and `rope` undoes the position encoding.
+`opening` holds a short sequence exactly, until it is long enough for good statistics.
 
 `models` prepares a model for call 3, `scoring` describes its scores, and `sdpa` is the attention of the
 prompt and of plain caches. The model's hooks check its input against the cache's `text`, and `passes` undoes

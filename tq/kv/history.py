@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tq.backends import LayerTensors
 from tq.kv.centring import Centred
 from tq.kv.method import Method, Statistics, fit
+from tq.kv.opening import Opening
 from tq.kv.store import Block, Store
 from tq.kv.transform import BeforeRope
 from tq.kv.window import STEP_BYTES
@@ -16,11 +18,13 @@ from tq.layout import Layout
 from tq.numerics import full_precision
 
 
-def fit_prompt(method: Method, x: Tensor, real: Tensor | None, query: Tensor | None = None) -> Statistics:
+def fit_prompt(
+    method: Method, x: Tensor, real: Tensor | None, query: Tensor | None = None, start: int = 0
+) -> Statistics:
     """The method's statistics of each sequence's own tokens. `real`, (batch, tokens), is false at padding."""
     if not hasattr(method, "fit"):
         return {}
-    positions, found = torch.arange(x.shape[2], device=x.device), []
+    positions, found = torch.arange(start, start + x.shape[2], device=x.device), []
     # Without padding, one call serves the whole batch.
     parts = [(slice(None), slice(None))] if real is None else _own_tokens(real)
     with torch.no_grad(), full_precision(x.device):  # A statistic's graph would keep the prompt alive.
@@ -80,6 +84,7 @@ class History:
     sink_positions: Tensor  # (batch, sinks). A place that is not yet filled holds -1.
     needs_sinks: bool  # Whether any place is not yet filled. Knowing it here saves asking a GPU.
     crop_limit: int = 0  # Eviction has moved the tokens before this position.
+    opening: Opening | None = None  # It is kept while any sequence's statistics may still change.
 
     @property
     def oldest(self) -> int:
@@ -117,6 +122,24 @@ class History:
         new.values.crop(length)
         new.length, new.sink_positions = length, self.sink_positions.where(self.sink_positions < length, -1)
         new.needs_sinks = bool(new.sink_positions.numel() and (new.sink_positions < 0).any())
+        new.opening = self.opening and self.opening.cut(length)
+        return new
+
+    def refitted(self, opening: Opening, rows: list[bool], query: Tensor | None) -> "History":
+        """With these sequences' statistics taken from `opening`, whose tokens must then be written again."""
+        # The buffers are copied, since this history must stay readable. The sinks need no change.
+        new = replace(self, opening=None).mapped(torch.clone)
+        real = None if opening.real is None else opening.real[:, opening.start :]
+        if query is not None:  # The queries of earlier calls are gone, and zeros stand in for them.
+            query = pad(query.detach(), (0, 0, self.length - opening.start, 0))
+        new.length = max(opening.start, self.oldest)
+        for store, x in ((new.keys, opening.keys), (new.values, opening.values)):
+            store.crop(new.length)
+            found = fit_prompt(store.method, x, real, query, opening.start)
+            for row in (row for row, is_due in enumerate(rows) if not is_due):
+                for name, statistic in found.items():
+                    statistic[row] = store.statistics[name][row]
+            store.statistics = found
         return new
 
     @torch.inference_mode(False)
@@ -128,12 +151,15 @@ class History:
             store.sinks, store.recent = function(store.sinks), function(store.recent)
             store.statistics = {name: function(x) for name, x in store.statistics.items()}
         new.sink_positions = function(self.sink_positions)
+        if opening := self.opening:
+            new.opening = replace(opening, **{name: function(x) for name, x in opening.tensors().items()})
         return new
 
     def tensors(self) -> list[Tensor]:
         """All that it holds, apart from the methods' own tables."""
         held = [(*s.codes, s.sinks, s.recent, *s.statistics.values()) for s in (self.keys, self.values)]
-        return [*held[0], *held[1], self.sink_positions]
+        opening = self.opening.tensors().values() if self.opening else ()
+        return [*held[0], *held[1], self.sink_positions, *opening]
 
     def kernel_arguments(self) -> LayerTensors:
         """Kernels serve only methods that code a token as it arrives, so both stores have the same counts."""

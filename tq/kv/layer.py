@@ -11,6 +11,7 @@ from tq.backends import Backend
 from tq.kv import attention, eviction
 from tq.kv.history import History, empty_store, fit_prompt
 from tq.kv.method import Method, schedule
+from tq.kv.opening import Opening
 from tq.kv.recipe import Recipe, make_methods
 from tq.kv.rope import Rope
 from tq.kv.scoring import Scoring
@@ -50,12 +51,44 @@ class PackedLayer(CacheLayerMixin):
         if keys.requires_grad or values.requires_grad:  # No gradient flows through the cache.
             keys, values = keys.detach(), values.detach()
         old, real = self.history, None
-        if scoring is not None and (old is None or old.needs_sinks):  # Finding the padding waits for a GPU.
+        # Finding the padding waits for a GPU, so there a lone token of an opening is taken to be real.
+        if scoring and (
+            old is None or old.needs_sinks or (old.opening and (keys.is_cpu or keys.shape[2] > 1))
+        ):
             real = scoring.real_tokens()
             real = None if real is None else real.expand(len(keys), -1)
+        opening = None
         if old is None:
             old, keys, values, real = self._start_history(keys, values, real, query, scoring)
+            if (old.keys.statistics or old.values.statistics) and not self.recipe.evict:
+                opening = Opening(keys, values, 0, real)
+        elif old.opening:
+            past, opening = old.length, old.opening.extended(keys, values, real)
+            if any(rows := opening.doubled(past)):
+                old = old.refitted(opening, rows, query)
+                if old.length < past:
+                    again = slice(old.length - opening.start, past - opening.start)
+                    old = self._write(old, opening.keys[:, :, again], opening.values[:, :, again])
+                    old = old.trimmed(self._keep_from(past))
+        new = self._write(old, keys, values, query, scoring)
+        new.opening = opening and opening.cut(new.length)
+        if old.needs_sinks:
+            new.fill_sinks(keys, values, real)
 
+        # These queries may need exact copies and old codes that later ones will not, so the layer keeps less
+        # than it returns. One token that is coded at once leaves nothing worth trimming.
+        has_excess = keys.shape[2] > 1 or new.keys.waits or new.values.waits
+        self.history = new.trimmed(self._keep_from(new.length)) if has_excess else new
+        return new
+
+    def _write(
+        self,
+        old: History,
+        keys: Tensor,
+        values: Tensor,
+        query: Tensor | None = None,
+        scoring: Scoring | None = None,
+    ) -> History:
         # First count the tokens and make room for their codes.
         count, position, kernels, attempt = keys.shape[2], old.length, self.kernels, self.backend.attempt
         keep_from = self._keep_from(position) if self.is_sliding else 0
@@ -75,13 +108,6 @@ class PackedLayer(CacheLayerMixin):
             if not (kernels and attempt(kernels.write_codes, keys, values, new.kernel_arguments())):
                 new.keys.write_codes(keys, old.keys)
                 new.values.write_codes(values, old.values)
-        if old.needs_sinks:
-            new.fill_sinks(keys, values, real)
-
-        # These queries may need exact copies and old codes that later ones will not, so the layer keeps less
-        # than it returns. One token that is coded at once leaves nothing worth trimming.
-        has_excess = count > 1 or new.keys.waits or new.values.waits
-        self.history = new.trimmed(self._keep_from(new.length)) if has_excess else new
         return new
 
     def attend(self, query: Tensor, history: History, scoring: Scoring) -> Tensor:
@@ -119,7 +145,8 @@ class PackedLayer(CacheLayerMixin):
                 f"layer {self.index} holds keys and values of (batch, heads, widths, dtype, device) = "
                 f"{self.signature}, but was given {signature}. Call reset() to start anew"
             )
-        return self.history.needs_sinks or bool(shape[2] == 1 and self.kernels and self.kernels.needs_query)
+        for_kernel = shape[2] == 1 and self.kernels and self.kernels.needs_query
+        return bool(self.history.needs_sinks or self.history.opening or for_kernel)
 
     def flush(self) -> None:
         """Store any waiting tokens. Someone who calls the cache's `update` by hand brings no queries."""

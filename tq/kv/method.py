@@ -11,6 +11,7 @@ optional:
 
     fit(x)          sees the prompt without its padding, in the model's dtype, and returns statistics: a dict
                     of tensors with the batch first. `encode` and `decode` then get them as keywords.
+                    After a short prompt it is called again, on more tokens. See `tq.kv.opening`.
     group           tokens that are coded together. They are read exactly until their group is complete.
     residual        tokens that must follow a token before it is coded. Until then it is read exactly.
 

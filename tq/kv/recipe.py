@@ -54,7 +54,7 @@ NAMES = "mse-B, prod-B or trellis-B with B from 1 to 8, paper-2.5, paper-3.5, tu
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a `TurboQuantCache` stores its tokens.
+    """How a `TurboQuantCache` stores its tokens. With no arguments it is plain `mse-4`, to be added to.
 
     Args:
         keys: The keys' method: a name such as `"mse-3"`, `"prod-4"`, `"paper-2.5"`, `"turbo4"` or

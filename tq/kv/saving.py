@@ -19,6 +19,7 @@ from tq.kv.identity import Identity
 from tq.kv.layer import PackedLayer
 from tq.kv.method import Method
 from tq.kv.names import as_recipe, name_with, recipes
+from tq.kv.opening import Opening
 from tq.kv.recipe import QUANTIZERS, Recipe
 from tq.kv.rope import Rope
 from tq.kv.store import Store
@@ -152,6 +153,8 @@ def _layer_state(layer: PackedLayer) -> tuple[dict[str, Any], dict[str, Tensor]]
         return {}, {}
     state: dict[str, Any] = {"length": history.length, "crop_limit": history.crop_limit}
     tensors = {"sink_positions": history.sink_positions}
+    if history.opening:
+        tensors |= {f"opening.{name}": x for name, x in history.opening.tensors().items()}
     for side, store in zip(SIDES, (history.keys, history.values), strict=True):
         state[side] = {name: getattr(store, name) for name in (*COUNTS, "window_centred")}
         held = {"sinks": store.sinks, "recent": store.recent[:, :, : history.length - store.recent_start]}
@@ -191,6 +194,11 @@ def _restore_layer(
         stores.append(store)
     places, length, crop_limit = held["sink_positions"], state["length"], state["crop_limit"]
     layer.history = History(stores[0], stores[1], length, places, bool((places < 0).any()), crop_limit)
+    if "opening.keys" in held:
+        keys, values = (held[f"opening.{side}"].to(layer.dtype) for side in SIDES)
+        layer.history.opening = Opening(keys, values, length - keys.shape[2], held.get("opening.real")).cut(
+            length
+        )
     return True
 
 

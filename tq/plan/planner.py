@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from tq.kv.cache import TurboQuantCache
 from tq.kv.names import FULL, as_recipe, fitted_budget
+from tq.kv.opening import OPENING
 from tq.kv.recipe import Recipe
 from tq.plan.costs import Costs, costs, fitted_costs, fitted_tables, kept
 from tq.plan.outline import build, cache_contents, context_limit
@@ -65,6 +66,8 @@ class Planner:
             if sides and layer.packable:
                 held = kept(recipe, layer, tokens)
                 total += sum(cost.nbytes(held, layer.sliding_window, spare) for cost in sides)
+                if tokens < OPENING and not recipe.evict and any(cost.statistics for cost in sides):
+                    total += sum(tokens * cost.heads * cost.dim * cost.itemsize for cost in sides)
             else:
                 total += layer.coordinates(tokens) * plain.itemsize
         return total
@@ -100,9 +103,12 @@ class Planner:
         }
 
         def peak(tokens: int) -> int:
-            # A cache shrinks when a group of exact tokens is coded, so it may have been larger just before.
+            # A cache shrinks when a group of exact tokens is coded or its opening ends, so it may have been
+            # larger just before.
             earlier = [tokens - 1 - (tokens - residual) % group for group, residual in schedules]
-            return max(self.nbytes(max(n, 0), storage, spare) for n in (tokens, *earlier))
+            return max(
+                self.nbytes(max(n, 0), storage, spare) for n in (tokens, min(tokens, OPENING - 1), *earlier)
+            )
 
         if peak(top) <= budget:
             return torch.inf if limit is None else top

@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 from tq.baselines.exact import Exact
 from tq.kv.argument import cache_argument
 from tq.kv.layer import PackedLayer
+from tq.kv.opening import OPENING
 
 
 @torch.no_grad()
@@ -20,7 +21,12 @@ def logits_after_prompt(model: Any, cache: Any, ids: Tensor, prompt: int, piece:
     """
     ids, arguments = ids.to(model.device)[None], cache_argument(model, cache)
     model(ids[:, :prompt], use_cache=True, logits_to_keep=1, **arguments)
-    pieces = [model(x, use_cache=True, **arguments).logits[0] for x in ids[:, prompt:].split(piece, dim=1)]
+    cuts = set(range(prompt, ids.shape[1], piece))
+    if any(x.history and x.history.opening for x in getattr(cache, "packed", ())):
+        # A token that makes the cache fit again comes alone, so that no statistic knows a later token.
+        cuts |= {2**n - before for n in range(OPENING.bit_length()) for before in (0, 1)}
+    parts = ids.tensor_split([x for x in sorted(cuts) if prompt <= x < ids.shape[1]], dim=1)[1:]
+    pieces = [model(x, use_cache=True, **arguments).logits[0] for x in parts]
     return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
