@@ -77,14 +77,16 @@ def test_infinity_in_a_hybrid_models_last_layer_undoes_the_turn():
     assert go_on_alike(model, cache, twin)
 
 
-@pytest.mark.parametrize("recipe", ["mse-3", "book-3", "kivi-2"])
+@pytest.mark.parametrize(
+    ("recipe", "prompt"), [("mse-3", 140), ("book-3", 140), ("kivi-2", 140), ("compact-4", 3)]
+)
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_nan_in_a_decode_step_is_undone_even_when_the_buffers_grow(kind, recipe):
+def test_nan_in_a_decode_step_is_undone_even_when_the_buffers_grow(kind, recipe, prompt):
     model = tiny_model(kind, head_dim=32)
     cache, twin = (tq.TurboQuantCache(model, recipe) for _ in range(2))
-    first, *steps = tokens(180).split([140] + [1] * 40, dim=1)
+    first, *steps = tokens(prompt + 40).split([prompt] + [1] * 40, dim=1)
     for each in (cache, twin):
-        feed(model, each, first, 140)
+        feed(model, each, first, prompt)
     for token in steps:
         hook = model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda _, __, y: y * torch.nan)
         with hook, pytest.raises(ValueError, match="NaN in the keys of layer 1"):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tq
-from tests.kv.helpers import feed
+from tests.kv.helpers import feed, generate, relative_error
 from tests.kv.test_transformers import phi
 from tests.profile.fitted import fitted
 from tests.tiny import tiny_model, tokens
@@ -63,3 +63,17 @@ def test_a_fitted_recipe_refuses_positions_that_it_cannot_undo(past, count, has_
         model(tokens(count), position_ids=1000 + torch.arange(count)[None], **inputs)
     model(tokens(count), position_ids=past + torch.arange(count)[None], **inputs)
     assert cache.get_seq_length() == past + count
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_fitted_recipe_finds_padding_that_outlasts_the_first_chunk(fast):
+    model, profile = fitted()
+    ids, caches = tokens(300, 2), [tq.TurboQuantCache(model, profile.recipe(3, fast)) for _ in range(2)]
+    ids[1, :100] = 0
+    generate(model, caches[0], ids, 1, prefill_chunk_size=64)
+    feed(model, caches[1], ids[1:, 100:], [28, 64, 64, 44])
+    text = torch.cat((ids, tokens(60, 2, seed=1)), dim=1)
+    exact = model(text[1:, 100:]).logits[0, -60:]
+    padded = feed(model, caches[0], text[:, 300:], 60, (text != 0).long())[1]
+    alone = feed(model, caches[1], text[1:, 300:], 60)[0]
+    assert relative_error(padded, exact) < 1.15 * relative_error(alone, exact)

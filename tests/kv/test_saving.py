@@ -266,3 +266,17 @@ def test_a_file_of_format_1_still_goes_on(recipe):
     cache = tq.TurboQuantCache.load(FIXTURES / f"{recipe}.safetensors", model)
     logits = feed(model, cache, expected["tokens"], 1).detach()
     assert cache.get_seq_length() == 51 and relative_error(logits, expected[recipe]) < 1e-3
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_file_of_a_later_format_still_goes_on(version):
+    """Each holds two rows of 60 tokens in `compact-4`, one of them padded."""
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / "model", dtype=torch.float32)
+    expected = load_file(FIXTURES / f"format-{version}-logits.safetensors")
+    text, cache = expected["text"], tq.TurboQuantCache.load(FIXTURES / f"format-{version}.safetensors", model)
+    logits = feed(model, cache, text[:, 60:70], 1, (text != 0).long()).detach()
+    assert relative_error(logits, expected["logits"]) < 1e-3
+    for place in range(60 if version == 2 else 0, 70):  # Format 2 has no ids of its own.
+        with pytest.raises(ValueError, match=f"they part after {place} tokens"):
+            generate(model, cache, text.index_fill(1, torch.tensor(place), 1))
+    assert generate(model, cache, text, 2).shape[1] == text.shape[1] + 2

@@ -75,7 +75,6 @@ class TurboQuantCache(Cache):
                 if cross_attention:  # Such a model asks every layer how many keys of an image it holds.
                     layers[index].keys = torch.empty(0)
         super().__init__(layers=layers)
-        self.packed = [layer for layer in layers if isinstance(layer, PackedLayer)]  # These hold codes.
         self.is_hybrid = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
 
         name = type(model).__name__
@@ -104,7 +103,7 @@ class TurboQuantCache(Cache):
         self._last_updated = layer_idx
         past, count = layer.get_seq_length(), key_states.shape[-2]
         if not past:
-            layer.rope = self.ropes[layer_idx][-1 if count > self._rope_switch else 0]
+            layer.rope = self.ropes[layer.index][-1 if count > self._rope_switch else 0]
         elif past <= self._rope_switch < past + count:
             raise NotImplementedError(
                 f"this model changes its RoPE after {self._rope_switch} tokens, and must then compute all "
@@ -125,6 +124,11 @@ class TurboQuantCache(Cache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """A recurrent first layer would give its own counter: a tensor that is changed in place."""
         return super().get_seq_length(self.packed[0].index if self.is_hybrid and not layer_idx else layer_idx)
+
+    @property
+    def packed(self) -> list[PackedLayer]:
+        """The layers that hold codes."""
+        return [layer for layer in self.layers if isinstance(layer, PackedLayer)]
 
     @property
     def stock(self) -> dict[int, Any]:
@@ -200,11 +204,11 @@ class TurboQuantCache(Cache):
     def reset(self) -> None:
         """Forget everything. Unpacked layers are replaced, since their own `reset` keeps the batch size."""
         self.is_torn = True
-        layers = self._stock_cache().layers
         for layer in self.packed:
             layer.reset()
-            layers[layer.index] = layer
-        self.layers[:] = layers
+        pairs = zip(self.layers, self._stock_cache().layers, strict=False)  # A model may have added layers.
+        self.layers[:] = [old if isinstance(old, PackedLayer) else new for old, new in pairs]
+        self._last_updated = self.packed[0].index
         if self.packed[0].record_past:
             self.activate_past_recording()
         self.text, self.open_pass, self.is_torn = Text(), None, False

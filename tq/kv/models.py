@@ -99,7 +99,7 @@ def _after_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ou
 
 @outside_graph
 def _open_pass(model: Any, cache: Any, inputs: dict[str, Any]) -> None:
-    past, outer = cache.packed[0].get_seq_length(), cache.open_pass
+    past, outer = cache.get_seq_length(), cache.open_pass
     if outer and id(model) not in outer.calls and past == outer.past:
         outer.calls.append(id(model))
         return
@@ -175,6 +175,8 @@ def select_attention(model: Any) -> Registration:
     generators = [module for module in model.modules() if isinstance(module, GenerationMixin)]
     if not all(generator._supports_default_dynamic_cache() for generator in generators):
         raise NotImplementedError(f"{name} takes only a cache class of its own")
+    if any(hasattr(module, "_setup_cache") for module in model.modules()):
+        raise NotImplementedError(f"{name} keeps a recurrent state outside the cache, which tq cannot follow")
     indexed = {type(module) for module in model.modules() if getattr(module, "indexer", None) is not None}
     if any(uses_keyword(kind, keyword) for kind in indexed for keyword in ("indices", "block_indices")):
         raise NotImplementedError(f"{name} has sparse attention, whose choice of tokens tq cannot apply")

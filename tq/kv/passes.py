@@ -17,7 +17,7 @@ class Pass:
 
     def __init__(self, cache: Any, model: Any, tokens: Tensor | None) -> None:
         self.calls = [id(model)]  # The model, and those of its inner models that are now running.
-        self.past = cache.packed[0].get_seq_length()
+        self.past = cache.get_seq_length()
         self.ids = None if tokens is None else as_ids(tokens)
         for layer in cache.packed:
             layer.flush()
@@ -29,7 +29,7 @@ class Pass:
         cache.is_torn, cache.open_pass = True, self
 
     def close(self, cache: Any) -> None:
-        if self.ids is not None and cache.packed[0].get_seq_length() == self.past + self.ids.shape[1]:
+        if self.ids is not None and cache.get_seq_length() == self.past + self.ids.shape[1]:
             cache.text = cache.text.extended(self.past, self.ids)
         cache.is_torn, cache.open_pass = False, None
 
