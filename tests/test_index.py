@@ -3,11 +3,13 @@
 import copy
 import json
 import os
+import pickle
 import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
 from unittest.mock import patch
 
 import numpy as np
@@ -38,6 +40,24 @@ def filled(x, *settings, **more):
 
 def recall(ids, x, queries):
     return (ids == (queries.astype(float) @ x.astype(float).T).argmax(1)[:, None]).any(1).mean()
+
+
+def overlap(ids, x, queries):
+    """The share of each query's ten true neighbours that are among its answers."""
+    truth = np.argsort(-queries.astype(float) @ x.astype(float).T)[:, :10]
+    return (truth[:, :, None] == ids[:, None]).any(2).mean()
+
+
+def in_pieces(x, cuts, *settings, **more):
+    index = tq.Index(x.shape[1], *settings, **more)
+    for piece in np.split(x, cuts):
+        index.add(piece)
+    return index
+
+
+def topics(count, dim=24, seed=0):
+    """Five clusters around a shared offset, one after another."""
+    return vectors(count, dim, seed) + np.repeat(2 * vectors(5, dim, seed=9) + 2, count // 5, axis=0)
 
 
 def same(a, b):
@@ -75,20 +95,85 @@ def test_the_kernel_finds_nearly_all_that_scoring_every_vector_does(dim, bits, c
     np.testing.assert_allclose(scores[ids == best[1]], best[0][ids == best[1]], rtol=1e-4)
 
 
-def test_threads_share_the_codes_or_the_queries(monkeypatch):
-    index, threads = filled(vectors(3000), 4), torch.get_num_threads()
-    expected = index.search(QUERIES, 3000)[0]
+@pytest.mark.parametrize("dim, bits, metric", [(50, 2, "cosine"), (136, 4, "inner-product")])
+def test_the_answers_depend_on_neither_the_threads_nor_the_batch(dim, bits, metric, monkeypatch):
+    x, queries = np.repeat(topics(2000, dim), 3, axis=0), topics(60, dim, seed=1)  # Copies make ties.
+    index, before = in_pieces(x, range(700, 6000, 700), bits, metric), torch.get_num_threads()
+    expected = index.search(queries, 10)
     monkeypatch.setattr("tq.kernels.cpu.threads.SMALL_WORK", 0)
     monkeypatch.setattr("tq.kernels.cpu.index.GROUP", 6)
-    torch.set_num_threads(3)
     try:
-        for count in (1, 5, 50):
-            np.testing.assert_allclose(index.search(QUERIES[:count], 3000)[0], expected[:count], atol=1e-4)
+        for threads, batch in (1, 1), (2, 3), (3, 5), (3, 60):
+            torch.set_num_threads(threads)
+            parts = [index.search(queries[i : i + batch], 10) for i in range(0, 60, batch)]
+            assert same(map(np.concatenate, zip(*parts, strict=True)), expected)
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_skipping_costs_under_half_a_point_of_recall(bits):
+    x, queries = vectors(20_000, 64) - 0.3, vectors(500, 64, seed=1) - 0.3
+    fast, full = (overlap(filled(x, bits, backend=b).search(queries, 10)[1], x, queries) for b in BACKENDS)
+    assert fast > full - 0.005
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_threads_add_search_and_save_at_once(backend, tmp_path):
+    x = vectors(4000, 64) * np.geomspace(1, 100, 4000)[:, None]  # The exponents and the mean both move.
+    index, queries = tq.Index(64, backend=backend), vectors(8, 64, seed=1)
+
+    def work(piece):
+        index.add(piece)
+        index.save(path := tmp_path / str(piece[0, 0]))
+        return len(tq.Index.load(path)), index.search(queries, 5)[0]
+
     with ThreadPoolExecutor(4) as pool:
-        answers = list(pool.map(lambda _: index.search(QUERIES, 5), range(8)))
-    assert all(same(answers[0], each) for each in answers)
+        results = list(pool.map(work, np.split(x, 80)))
+    exact = queries @ x.T
+    np.testing.assert_allclose(  # Every vector is there once: the sorted scores are near the true ones.
+        index.search(queries, 4000)[0], -np.sort(-exact), atol=0.1 * np.abs(exact).max()
+    )
+    unit = x[-400:] / np.linalg.norm(x[-400:], axis=1)[:, None]
+    assert len(index) == 4000 and len(set(index.search(unit, 1)[1].flat)) == 400
+    assert all(size % 50 == 0 and np.isfinite(scores).all() for size, scores in results)
+
+
+def test_a_search_waits_for_no_other_call_and_sees_the_index_as_it_began():
+    index, meeting = filled(X), Barrier(3, timeout=60)
+    expected, prepared = index.search(QUERIES, 5), index._prepared
+
+    def pause(x, name):
+        if name == "queries":
+            meeting.wait(), meeting.wait()
+        return prepared(x, name)
+
+    with patch.object(index, "_prepared", pause), ThreadPoolExecutor(2) as pool:
+        searches = [pool.submit(index.search, QUERIES, 5) for _ in range(2)]
+        meeting.wait()
+        index.add(X[:3] * 1000), index.add(X * 3 + 5)  # These change the exponents, the room and the mean.
+        meeting.wait()
+        assert all(same(search.result(), expected) for search in searches)
+
+
+def test_an_interrupted_add_changes_nothing():
+    index = filled(X)
+    with patch("tq.index.planes.pack", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        index.add(X * 1000)
+    assert len(index) == 1000 and same(index.search(QUERIES, 5), filled(X).search(QUERIES, 5))
+
+
+@pytest.mark.parametrize("count", [0, 5, 1000])
+def test_copies_and_pickles_go_their_own_way(count):
+    index = filled(X[:count])
+    before = index.search(QUERIES, 5)
+    with torch.inference_mode():
+        twins = [copy.deepcopy(index)]
+    for twin in (*twins, copy.copy(index), pickle.loads(pickle.dumps(index))):
+        twin.add(X[:9] * 4)
+        expected = in_pieces(np.concatenate([X[:count], X[:9] * 4]), [count])
+        assert same(twin.search(QUERIES, 5), expected.search(QUERIES, 5))
+    assert same(index.search(QUERIES, 5), before)
 
 
 @pytest.mark.slow
@@ -127,14 +212,63 @@ def test_recall_is_at_least_that_of_eden_and_turbovec_in_no_more_bytes(bits):
         assert ours.bytes_per_vector <= peer.bytes_per_vector
 
 
-def test_centring_matters_far_from_the_origin_and_can_be_given():
+@pytest.mark.parametrize("cuts", [[1], range(1, 1500), range(50, 1500, 50)], ids=["1, rest", "ones", "50s"])
+@pytest.mark.parametrize("make", [lambda n, seed: vectors(n, 24, seed) + 3, topics], ids=["offset", "topics"])
+def test_recall_is_that_of_one_add_however_the_vectors_arrive(make, cuts):
+    x, queries = make(1500, seed=0), make(500, seed=1)
+    index, at_once = in_pieces(x, cuts, 2), filled(x, 2)
+    assert overlap(index.search(queries, 10)[1], x, queries) > (
+        overlap(at_once.search(queries, 10)[1], x, queries) - 0.03
+    )
+    assert index.nbytes < at_once.nbytes + 30 * 4 * x[0].nbytes  # There are few segments, of four rows each.
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_search_between_adds_scores_every_vector_so_far(backend):
+    x, index = topics(600), tq.Index(24, 8, backend=backend)
+    for piece in np.split(x, [1, 2, 30, 63, 64, 65, 130, 250, 260, 400]):
+        index.add(piece)
+        scores, ids = index.search(QUERIES, len(index))
+        assert (np.sort(ids) == np.arange(len(index))).all()
+        np.testing.assert_allclose(scores, np.take_along_axis(QUERIES @ x.T, ids, 1), atol=0.6)
+
+
+@pytest.mark.parametrize("cuts", [[], [1], range(10, 1000, 10)], ids=["at once", "1, rest", "tens"])
+@pytest.mark.parametrize("row, factor", [(0, 1e5), (500, 1e5), (0, 1e7), (0, 1e-30)])
+def test_a_wild_row_spoils_no_other(row, factor, cuts):
+    x, queries = X + 3, QUERIES + 3
+    x[row] *= -factor
+    assert overlap(in_pieces(x, cuts).search(queries, 10)[1], x, queries) > 0.85
+
+
+def test_a_wild_start_is_forgotten():
+    x, queries = np.concatenate([-1e5 * (X[:64] + 3), X + 3]), QUERIES + 3
+    assert overlap(in_pieces(x, range(64, 1064, 100)).search(queries, 10)[1], x, queries) > 0.85
+
+
+@pytest.mark.parametrize("make", [lambda: filled(X), lambda: tq.Index.load(FIXTURES / "index.safetensors")])
+def test_a_row_too_long_for_the_scales_is_refused(make):
+    index = make()
+    size, queries = len(index), vectors(5, index.dim)
+    before = index.search(queries, 5)
+    with pytest.raises(ValueError, match="times as long as the median"):
+        index.add(queries[:1] * 1e12)
+    assert len(index) == size and same(index.search(queries, 5), before)
+
+
+def test_identical_vectors_share_one_mean():
+    x = np.repeat(X[:1].astype(float) / 3, 200, axis=0)
+    assert in_pieces(x, range(200)).nbytes == filled(x).nbytes
+
+
+def test_a_given_mean_is_kept_except_under_cosine():
     x, queries = X + 10, QUERIES + 10
 
-    def found(**settings):
-        return recall(filled(x, 4, "cosine", **settings).search(queries, 1)[1], unit, queries)
+    def found(mean):
+        return overlap(filled(x, mean=mean).search(queries, 10)[1], x, queries)
 
-    unit = x / np.linalg.norm(x, axis=1)[:, None]
-    assert found() > 0.75 and found(mean=unit.mean(0)) > 0.75 and found(mean=np.zeros(24)) < found() - 0.1
+    assert found(x.mean(0)) > 0.95 and found(np.zeros(24)) < found(None) - 0.05
+    assert same(*(filled(x, 4, "cosine", mean=mean).search(queries, 5) for mean in (x.mean(0), None)))
 
 
 def test_cosine_ignores_lengths_and_the_inner_product_does_not():
@@ -168,7 +302,7 @@ def test_too_few_vectors_zeros_copies_and_no_queries(backend):
     index.add(np.stack([np.zeros(24), X[0], X[0]]))
     scores, ids = index.search(np.stack([X[0], np.zeros(24)]), 4)
     assert sorted(ids[0, :2]) == [1, 2] and sorted(ids[1]) == [-1, 0, 1, 2] and ids[0, 2:].tolist() == [0, -1]
-    np.testing.assert_allclose(scores, [[X[0] @ X[0]] * 2 + [0, -np.inf], [0, 0, 0, -np.inf]], rtol=1e-3)
+    np.testing.assert_allclose(scores, [[X[0] @ X[0]] * 2 + [0, -np.inf], [0, 0, 0, -np.inf]], atol=0.02)
     assert [part.shape for part in index.search(QUERIES[:0], 3)] == [(0, 3), (0, 3)]
 
 
@@ -182,7 +316,6 @@ def test_arrays_and_tensors_as_users_hold_them():
     with torch.autocast("cpu"):
         scores, ids = filled(whole).search(torch.tensor(QUERIES, requires_grad=True), 5)
     assert (scores.dtype, ids.dtype) == (torch.float32, torch.int64) and same((scores, ids), expected)
-    assert same(copy.deepcopy(filled(whole)).search(QUERIES, 5), expected)
 
 
 @pytest.mark.parametrize(
@@ -218,9 +351,9 @@ def test_bad_settings_are_named():
 
 
 @pytest.mark.parametrize("count", [0, 5, 248, 1000])
-@pytest.mark.parametrize("bits", [1, 3])
-def test_a_loaded_index_answers_alike_and_takes_more(bits, count, tmp_path):
-    index = filled(X[:count, :21], bits, "cosine", seed=3)
+@pytest.mark.parametrize("settings", [{"bits": 1, "metric": "cosine"}, {"bits": 3}, {"mean": X[0, :21]}])
+def test_a_loaded_index_answers_alike_and_takes_more(settings, count, tmp_path):
+    index = in_pieces(topics(1000, 21)[:count], [200, 400], seed=3, **settings)
     index.save(tmp_path / "index")
     loaded = tq.Index.load(tmp_path / "index")
     for each in (index, loaded):
@@ -232,27 +365,53 @@ def test_a_loaded_index_answers_alike_and_takes_more(bits, count, tmp_path):
 
 def test_bad_files_are_refused_by_name(tmp_path):
     filled(X).save(path := tmp_path / "index")
-    header, tensors = files.read(path, "index", "1")
+    header, tensors = files.read(path, "index", "2")
     whole = path.read_bytes()
     for content, cause in (
         (whole[:-1], "truncated"),
-        (whole.replace(b'index":"1', b'index":"2'), "format 2"),
+        (whole.replace(b'index":"2', b'index":"3'), "format 3"),
     ):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=cause):
             tq.Index.load(path)
-    for change in ({"count": "5000"}, {"count": "-1"}, {"settings": "[]"}, {"exponents": "[1]"}):
-        files.write(path, "index", "1", header | change, tensors)
+    wrong = {
+        "count": ["5000", "-1", "1e400", "1000.0", "9" * 30, "["],
+        "settings": ["[]", '{"dim": 8192}'],
+        "exponents": ["[1]", "[1, 9999]"],
+        "starts": ["[]", "[1]", "[0, 2000]", "[0.0]"],
+    }
+    for change in ({key: value} for key, values in wrong.items() for value in values):
+        files.write(path, "index", "2", header | change, tensors)
         with pytest.raises(ValueError, match="is damaged"):
             tq.Index.load(path)
 
 
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_no_rotation_is_drawn_for_an_empty_file_that_claims_8192_dimensions(version, tmp_path):
+    header = {"settings": '{"dim": 8192}', "count": "0", "exponents": "[0, 0]", "starts": "[]"}
+    files.write(path := tmp_path / "index", "index", version, header, {})
+    with patch("tq.trellis.haar", side_effect=AssertionError):
+        with pytest.raises(ValueError, match="is damaged"):
+            tq.Index.load(path)
+        tq.Index(8192).save(path)
+        assert tq.Index.load(path).dim == 8192
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_file_of_format_1_still_answers(backend):
-    expected = load_file(FIXTURES / "index-answers.safetensors")
-    index = tq.Index.load(FIXTURES / "index.safetensors", backend=backend)
+@pytest.mark.parametrize("name", ["index", "index-2"])  # Formats 1 and 2. Never write these files again.
+def test_a_released_file_still_answers_and_takes_more(name, backend, tmp_path):
+    expected = load_file(FIXTURES / f"{name}-answers.safetensors")
+    index = tq.Index.load(FIXTURES / f"{name}.safetensors", backend=backend)
     scores, ids = index.search(expected["queries"], 5)
     assert torch.equal(ids, expected["ids"]) and torch.allclose(scores, expected["scores"], atol=1e-3)
+
+    size, x = len(index), vectors(200, index.dim) + 3
+    old = index.search(expected["queries"], size)
+    index.add(x[:1]), index.add(x[1:]), index.save(tmp_path / "index")
+    index = tq.Index.load(tmp_path / "index", backend=backend)
+    scores, ids = index.search(expected["queries"], size + 200)
+    torch.testing.assert_close(scores[ids < size], old[0].flatten(), atol=1e-3, rtol=0)
+    assert overlap(index.search(x, 10)[1] - size, x, x) > 0.6
 
 
 def across_devices(path):

@@ -12,11 +12,15 @@ from torch import Tensor
 MAX_DIM = 8192  # The matrix is dense, and takes 256 MiB at this size.
 
 
-def _generator(dim: int, seed: int, stream: int) -> np.random.RandomState:
+def check_rotation(dim: int, seed: int) -> None:
     if not isinstance(dim, Integral) or not 1 <= dim <= MAX_DIM:
         raise ValueError(f"dim must be a whole number from 1 to {MAX_DIM}, not {dim!r}")
     if not isinstance(seed, Integral) or not 0 <= seed < 2**64:
         raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, not {seed!r}")
+
+
+def _generator(dim: int, seed: int, stream: int) -> np.random.RandomState:
+    check_rotation(dim, seed)
     # NumPy has frozen RandomState's output for good, and stored codes depend on it. Seeding with a list
     # keeps the matrix unrelated to any data that a reader draws from the same seed.
     return np.random.RandomState([*divmod(int(seed), 2**32), stream])

@@ -1,4 +1,4 @@
-"""A search index. `index` is the class, and `planes` holds its codes."""
+"""A search index. `index` is the class, `centring` chooses its means, and `planes` holds its codes."""
 
 from tq.index.index import Index
 

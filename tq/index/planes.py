@@ -24,7 +24,10 @@ def _places(rows: slice, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 class Planes:
-    """Room for codes, which grows as they are written. `dim` is a multiple of 8."""
+    """Room for codes, which grows as they are written. `dim` is a multiple of 8.
+
+    Earlier rows are never changed in place, so one thread can append to a shallow copy while others read.
+    """
 
     def __init__(self, dim: int, bits: int, device: torch.device) -> None:
         self.dim, self.bits, self.device = dim, bits, device
@@ -32,7 +35,6 @@ class Planes:
         # A vector's scale and offset are its two float16 scalars, times 2 to these powers.
         self.exponents = [NO_EXPONENT, NO_EXPONENT]
 
-    @torch.inference_mode(False)  # A later call writes on them, perhaps outside that mode.
     def blank(self, count: int, device: torch.device | str) -> dict[str, Tensor]:
         """Tensors of zeros, with room for `count` vectors."""
         blocks, size = math.ceil((count + SPARE) / TILE) * TILE // BLOCK, self.dim // 8
@@ -59,6 +61,7 @@ class Planes:
         for i, largest in enumerate(scalars.abs().amax(0).tolist()):
             # float16 ends near 2^16. When a larger number arrives, the earlier ones move down, exactly.
             if largest and (exponent := math.frexp(largest)[1] - 15) > self.exponents[i]:
+                self.scalars, self.exponents = self.scalars.clone(), self.exponents.copy()
                 self.scalars[:, i] = self.scalars[:, i].float() * 2.0 ** (self.exponents[i] - exponent)
                 self.exponents[i] = exponent
             self.scalars[rows, i] = scalars[:, i] * 2.0 ** -self.exponents[i]

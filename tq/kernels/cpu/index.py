@@ -2,6 +2,10 @@
 
 A task searches a part of the codes for a group of queries, a tile at a time. A code is decoded when the first
 query needs it, and the rest of the group use that copy. Each query keeps its best answers in a heap.
+
+The heap ranks a vector by its key, which is the lesser of its score and its bound, and then by its row.
+A vector whose bound is below the heap's least key could not have entered, so skipping it changes nothing.
+The answers are therefore those with the best keys, however the codes are shared out among threads.
 """
 
 import math
@@ -11,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tq.index.centring import Segments
 from tq.index.planes import BLOCK, TILE, Planes
-from tq.kernels.cpu.signs import WORDS, add_up, candidates, make_tables
+from tq.kernels.cpu.signs import WORDS, add_up, make_tables, upper_bounds
 from tq.kernels.cpu.simd import (
     BYTES,
     IN_REGISTERS,
@@ -38,6 +43,7 @@ from tq.kernels.cpu.simd import (
     prefetch,
     reinterpret,
     store,
+    to_bits,
     total,
     view,
     zeros,
@@ -50,6 +56,10 @@ from tq.trellis import TAPS
 GROUP = 512  # The most queries in a task.
 # A heap holds at least so many. The threshold is then well below the best score, which is so seldom missed.
 FEWEST_KEPT = 10
+# For 1 to 8 bits, a bound is so many standard deviations above its estimate. Finer codes have more recall to
+# lose. Each margin lost under 0.005 of the ten true neighbours on GloVe and on random directions.
+MARGINS = (2.0, 2.0, 2.15, 2.3, 2.6, 2.6, 2.6, 2.6)
+ROWS_PER_TASK = 32  # Those of the matrix, in `multiply`.
 LOW_TAPS, HIGH_TAPS = TAPS[32]
 
 
@@ -59,7 +69,9 @@ class SearchJob(NamedTuple):
     scalars: Ints  # A float16 scale in the low half, and the offset in the high half.
     scale_unit: float
     offset_unit: float
-    vectors: int
+    segments: int
+    starts: Longs  # Those of the segments, and then the number of vectors.
+    directions: Floats  # (segments, dim), rotated.
     dim: int
     width: int  # That is dim, rounded up to a multiple of 64.
     bits: int
@@ -67,17 +79,28 @@ class SearchJob(NamedTuple):
     levels: Floats  # Padded to `TABLE`.
     gain: float
     noise: float
+    margin: float
     queries: Floats  # (query_count, dim), rotated.
-    along: Floats  # (query_count,): what each multiplies the offsets by.
+    terms: Floats  # (query_count, 2 segments + 1): their products with `Segments.probes`.
     query_count: int
     group: int
     parts: int
     kept: int
-    scores: Floats  # (query_count, parts, kept): the heaps.
+    keys: Floats  # (query_count, parts, kept): the heaps.
+    scores: Floats
     rows: Longs
 
 
-SEARCH_JOB = Record(SearchJob)
+class ProductJob(NamedTuple):
+    queries: Floats
+    query_count: int
+    matrix: Floats
+    height: int
+    dim: int
+    products: Floats
+
+
+SEARCH_JOB, PRODUCT_JOB = Record(SearchJob), Record(ProductJob)
 
 
 @inlined
@@ -117,14 +140,20 @@ def _decode(job: SearchJob, row: int, signs: Bytes, numbers: Ints) -> None:
 
 
 @inlined
+def _sum(x: Lanes) -> float:
+    """The total of `BLOCK` lanes."""
+    low, high = halves(x)
+    low, high = halves(low + high)
+    return total(low + high)
+
+
+@inlined
 def _dot(levels: Any, numbers: Ints, query: Floats, width: int) -> float:
     products = zeros(BLOCK)
     for j in range(0, width, BLOCK):
         x = load(numbers + j // 4, WORDS)
         products += look_up(levels, join(join(x, x >> 8), join(x >> 16, x >> 24))) * load(query + j, BLOCK)
-    low, high = halves(products)
-    low, high = halves(low + high)
-    return total(low + high)
+    return _sum(products)
 
 
 @inlined
@@ -138,24 +167,42 @@ def _product(job: SearchJob, numbers: Ints, query: Floats) -> float:
     return _dot(job.levels, numbers, query, job.width)
 
 
+@inlined
+def _is_worse(key: float, row: int, other_key: float, other_row: int) -> bool:
+    return key < other_key or (key == other_key and row > other_row)
+
+
 @kernel
-def _replace_least(scores: Floats, rows: Longs, size: int, score: float, row: int) -> None:
-    """The heap's least score is at 0, and place i has children at 2 i + 1 and 2 i + 2."""
-    place, child = 0, 1
-    while child < size:
-        if child + 1 < size and scores[child + 1] < scores[child]:
+def _replace_worst(job: SearchJob, heap: int, key: float, score: float, row: int) -> None:
+    """The heap's worst entry is at 0, and place i has children at 2 i + 1 and 2 i + 2."""
+    keys, scores, rows, place, child = job.keys + heap, job.scores + heap, job.rows + heap, 0, 1
+    while child < job.kept:
+        if child + 1 < job.kept and _is_worse(keys[child + 1], rows[child + 1], keys[child], rows[child]):
             child += 1
-        if scores[child] >= score:
+        if _is_worse(key, row, keys[child], rows[child]):
             break
-        scores[place], rows[place] = scores[child], rows[child]
+        keys[place], scores[place], rows[place] = keys[child], scores[child], rows[child]
         place, child = child, 2 * child + 1
-    scores[place], rows[place] = score, row
+    keys[place], scores[place], rows[place] = key, score, row
 
 
 @inlined
 def _query_size(width: int) -> int:
-    """The floats that a query takes in the scratch: its coordinates, its tables, and three coefficients."""
+    """The floats that a query takes in the scratch: its coordinates, its tables, and four coefficients."""
     return 2 * width + 16
+
+
+@kernel
+def _prepare(job: SearchJob, number: int, segment: int, across: Floats, query: Floats) -> None:
+    """Write a query's part across the segment's mean to `across`, and all that a search needs to `query`."""
+    terms, line = job.terms + (number * (2 * job.segments + 1) + segment), query + 2 * job.width
+    given, direction = job.queries + number * job.dim, job.directions + segment * job.dim
+    for j in range(0, job.dim, 8):
+        store(across + j, load(given + j, 8) - load(direction + j, 8) * terms[0])
+    make_tables(across, job.dim, job.gain, job.noise, job.margin, view(query + job.width, BYTES), line)
+    line[2], line[3] = terms[0], terms[job.segments]
+    for j in range(job.width):  # `_dot` takes each lane's first byte, then each one's second, and so on.
+        query[(j & -BLOCK) + (j & 3) * WORDS + (j >> 2 & 15)] = across[j] if j < job.dim else 0
 
 
 @inlined
@@ -170,32 +217,29 @@ def _list_candidates(found: int, first: int, count: int, short_list: Ints, liste
 
 
 @kernel
-def search_task(team: Team, address: Bytes, task: int, scratch: Floats) -> None:
-    job = view(address, SEARCH_JOB)
+def _search_segment(job: SearchJob, segment: int, task: int, scratch: Floats) -> None:
     part, first_query, width, size = task % job.parts, task // job.parts * job.group, job.width, job.dim // 8
     group, row_bytes = min(job.group, job.query_count - first_query), (job.bits - 1) * size
     scales, offsets, decoded_in = scratch, scratch + TILE, view(scratch + 2 * TILE, LONGS)
     short_list, totals = view(scratch + 4 * TILE, INTS), view(scratch + 5 * TILE, INTS)
-    signs, numbers = view(scratch + 7 * TILE, BYTES), view(scratch + (7 * TILE + width), INTS)
-    queries, query_size = scratch + (7 * TILE + (1 + TILE // 4) * width), _query_size(width)
+    bounds, spare = scratch + 7 * TILE, scratch + 8 * TILE
+    signs, numbers = view(spare, BYTES), view(spare + width, INTS)
+    queries, query_size = spare + (1 + TILE // 4) * width, _query_size(width)
+    first, stop = job.starts[segment], job.starts[segment + 1]
     for i in range(group):
-        given, query = job.queries + (first_query + i) * job.dim, queries + i * query_size
-        make_tables(given, job.dim, job.gain, job.noise, view(query + width, BYTES), query + 2 * width)
-        query[2 * width + 2] = job.along[first_query + i]
-        for j in range(width):  # `_dot` takes each lane's first byte, then each one's second, and so on.
-            query[(j & -BLOCK) + (j & 3) * WORDS + (j >> 2 & 15)] = given[j] if j < job.dim else 0
+        _prepare(job, first_query + i, segment, spare, queries + i * query_size)
     for t in range(TILE):
         decoded_in[t] = -1
 
-    for start in range(part * TILE, job.vectors, job.parts * TILE):
-        count, tile = min(TILE, job.vectors - start), job.signs + start * size // 4
+    for start in range((first // TILE + part) * TILE, stop, job.parts * TILE):
+        count, tile = min(TILE, stop - start), job.signs + start * size // 4
         for t in range(0, count, WORDS):
             both = load(job.scalars + (start + t), WORDS)
             store(scales + t, _widen(both) * job.scale_unit)
             store(offsets + t, _widen(both >> 16) * job.offset_unit)
         for i in range(group):
             query, heap = queries + i * query_size, ((first_query + i) * job.parts + part) * job.kept
-            tables, scores, own, step = view(query + width, BYTES), job.scores + heap, totals, WORDS
+            tables, keys, own, step = view(query + width, BYTES), job.keys + heap, totals, WORDS
             if i >= group & -4:  # This query is left over, so it takes the tile's four blocks at once.
                 add_up(tile, size * WORDS, tables, 0, size, totals)
             else:  # Four queries share each block.
@@ -204,24 +248,47 @@ def search_task(team: Team, address: Bytes, task: int, scratch: Floats) -> None:
                 own, step = totals + (i & 3) * WORDS, 2 * BLOCK
             line, listed = query + 2 * width, 0
             for t in range(0, count, BLOCK):
-                sums = own + t // BLOCK * step
-                found = candidates(sums, line, scales + t, offsets + t, scores[0])
-                listed = _list_candidates(found, t, count, short_list, listed)
+                block = upper_bounds(own + t // BLOCK * step, line, scales + t, offsets + t)
+                store(bounds + t, block)
+                listed = _list_candidates(to_bits(block > keys[0]), t, count, short_list, listed)
             for entry in range(listed if i == 0 else 0):  # A lone query would wait for each code in turn.
                 for byte in range(0, row_bytes + 63, 64):
                     prefetch(job.rest + ((start + short_list[entry]) * row_bytes + byte))
             for entry in range(listed):
                 t = short_list[entry]
+                if start + t < first:  # It belongs to the segment before.
+                    continue
                 code = numbers + t * (width // 4)
                 if decoded_in[t] != start:
                     _decode(job, start + t, signs, code)
                     decoded_in[t] = start
-                score = _product(job, code, query) * scales[t] + line[2] * offsets[t]
-                if score > scores[0]:
-                    _replace_least(scores, job.rows + heap, job.kept, score, start + t)
+                score = np.float32(_product(job, code, query) * scales[t] + (line[2] * offsets[t] + line[3]))
+                key = min(score, bounds[t])
+                if key > keys[0]:
+                    _replace_worst(job, heap, key, score, start + t)
 
 
-_WORKER = compile_worker(search_task)
+@inlined
+def search_task(team: Team, address: Bytes, task: int, scratch: Floats) -> None:
+    job = view(address, SEARCH_JOB)
+    for segment in range(job.segments):
+        _search_segment(job, segment, task, scratch)
+
+
+@kernel
+def product_task(team: Team, address: Bytes, task: int, scratch: Floats) -> None:
+    job = view(address, PRODUCT_JOB)
+    for i in range(job.query_count):
+        for row in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, job.height)):
+            a, b, most, rest = job.queries + i * job.dim, job.matrix + row * job.dim, zeros(BLOCK), zeros(8)
+            for j in range(0, job.dim & -BLOCK, BLOCK):
+                most += load(a + j, BLOCK) * load(b + j, BLOCK)
+            for j in range(job.dim & -BLOCK, job.dim, 8):
+                rest += load(a + j, 8) * load(b + j, 8)
+            job.products[i * job.height + row] = _sum(most) + total(rest)
+
+
+_SEARCH, _MULTIPLY = compile_worker(search_task), compile_worker(product_task)
 
 
 class Search:
@@ -238,24 +305,38 @@ class Search:
         self.gain = energy / float(typical.abs().mean())
         self.noise = math.sqrt(max(self.gain**2 - energy, 0))
 
+    @staticmethod
+    def multiply(queries: Tensor, matrix: Tensor) -> Tensor:
+        """`queries @ matrix.T`. Unlike torch's, its rounding depends on neither the batch nor the threads."""
+        queries, (height, dim) = queries.contiguous(), matrix.shape
+        products = queries.new_empty(len(queries), height)
+        job = ProductJob(
+            queries.data_ptr(), len(queries), matrix.data_ptr(), height, dim, products.data_ptr()
+        )
+        threads = thread_count(queries.numel() * height)
+        run(_MULTIPLY, 0, PRODUCT_JOB.pack(job), math.ceil(height / ROWS_PER_TASK), threads, 0)
+        return products
+
     def __call__(
-        self, rotated: Tensor, along: Tensor, planes: Planes, count: int, k: int
+        self, queries: Tensor, terms: Tensor, segments: Segments, planes: Planes, count: int, k: int
     ) -> tuple[Tensor, Tensor]:
-        """Queries (m, dim) float32 -> their k best scores among the first `count` codes, and those rows."""
-        queries, width, kept = rotated.contiguous(), round_up(planes.dim, BLOCK), max(k, FEWEST_KEPT)
+        """Rotated queries -> their k best scores among the first `count` codes, and those rows."""
+        width, kept = round_up(planes.dim, BLOCK), max(k, FEWEST_KEPT)
         threads = thread_count(len(queries) * count * planes.dim // 8)
         # Threads share out the queries if there are enough, and otherwise the codes.
         parts = threads if len(queries) < 4 * threads else 1
         group = min(GROUP, math.ceil(len(queries) * parts / threads))
-        scores = np.full((len(queries), parts * kept), -np.inf, np.float32)
-        rows = np.zeros(scores.shape, np.int64)
+        keys, scores = np.full((2, len(queries), parts * kept), -np.inf, np.float32)
+        rows, starts = np.zeros(scores.shape, np.int64), np.array((*segments.starts, count), np.int64)
         job = SearchJob(
             signs=planes.signs.data_ptr(),
             rest=planes.rest.data_ptr(),
             scalars=planes.scalars.data_ptr(),
             scale_unit=2.0 ** planes.exponents[0],
             offset_unit=2.0 ** planes.exponents[1],
-            vectors=count,
+            segments=len(segments.starts),
+            starts=starts.ctypes.data,
+            directions=segments.rotated.data_ptr(),
             dim=planes.dim,
             width=width,
             bits=planes.bits,
@@ -263,17 +344,21 @@ class Search:
             levels=self.levels.ctypes.data,
             gain=self.gain,
             noise=self.noise,
+            margin=MARGINS[planes.bits - 1],
             queries=queries.data_ptr(),
-            along=along.data_ptr(),
+            terms=terms.data_ptr(),
             query_count=len(queries),
             group=group,
             parts=parts,
             kept=kept,
+            keys=keys.ctypes.data,
             scores=scores.ctypes.data,
             rows=rows.ctypes.data,
         )
         tasks = math.ceil(len(queries) / group) * parts
-        scratch = 7 * TILE + (1 + TILE // 4) * width + group * _query_size(width)
-        run(_WORKER, 0, SEARCH_JOB.pack(job), tasks, threads, scratch)
-        best, places = torch.from_numpy(scores).topk(k)
-        return best, torch.from_numpy(rows).gather(1, places)
+        scratch = 8 * TILE + (1 + TILE // 4) * width + group * _query_size(width)
+        run(_SEARCH, 0, SEARCH_JOB.pack(job), tasks, threads, scratch)
+        each = np.arange(len(queries))[:, None]
+        scores[each, np.lexsort((rows, -keys))[:, kept:]] = -np.inf  # One heap would not have kept these.
+        best = each, np.lexsort((rows, -scores))[:, :k]
+        return torch.from_numpy(scores[best]), torch.from_numpy(rows[best])

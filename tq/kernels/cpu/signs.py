@@ -23,21 +23,22 @@ from tq.kernels.cpu.simd import (
     look_up_bytes,
     reinterpret,
     store,
-    to_bits,
     to_floats,
     zeros,
 )
 
 WORDS = BLOCK // 4  # A 32-bit lane holds a byte of each of four vectors.
 TOP = 31  # The largest entry. Eight then add up within a byte, and those of 8,192 signs within 16 bits.
-MARGIN = 1.5  # The bound is so many standard deviations above the estimate.
 
 
 @kernel
-def make_tables(query: Floats, dim: int, gain: float, noise: float, tables: Bytes, line: Floats) -> None:
+def make_tables(
+    query: Floats, dim: int, gain: float, noise: float, margin: float, tables: Bytes, line: Floats
+) -> None:
     """Fill dim / 4 tables. Before its scale, a code's bound is line[0] * (sum of entries) + line[1].
 
     `gain` times a code's signs is the code, plus an error at right angles to it of `noise` per coordinate.
+    The bound is `margin` standard deviations above the estimate.
     """
     widest, absolute, squared = float(np.float64(TINY)), 0.0, 0.0
     for j in range(0, dim, 4):
@@ -55,7 +56,7 @@ def make_tables(query: Floats, dim: int, gain: float, noise: float, tables: Byte
             tables[4 * j + pattern] = int(agreeing / step + 0.5)
     rounding = (2 * gain * step) ** 2 / 12 * (dim / 4)
     line[0] = 2 * gain * step
-    line[1] = MARGIN * math.sqrt(noise**2 * squared + rounding) - gain * absolute
+    line[1] = margin * math.sqrt(noise**2 * squared + rounding) - gain * absolute
 
 
 @inlined
@@ -97,12 +98,8 @@ def add_up(signs: Ints, sign_step: int, tables: Bytes, table_step: int, size: in
 
 
 @inlined
-def candidates(totals: Ints, line: Floats, scales: Floats, offsets: Floats, threshold: float) -> int:
-    """From one pair's totals, a bit for each of the block's vectors whose bound is above the threshold.
-
-    The offsets are multiplied by line[2].
-    """
+def upper_bounds(totals: Ints, line: Floats, scales: Floats, offsets: Floats) -> Lanes:
+    """From one pair's totals, a block's bounds. line[2] multiplies the offsets, and line[3] is added."""
     even, odd = load(totals, WORDS), load(totals + BLOCK, WORDS)
     sums = to_floats(join(join(even & 0xFFFF, odd & 0xFFFF), join(even >> 16, odd >> 16)))
-    bounds = (sums * line[0] + line[1]) * load(scales, BLOCK) + load(offsets, BLOCK) * line[2]
-    return to_bits(bounds > threshold)
+    return (sums * line[0] + line[1]) * load(scales, BLOCK) + (load(offsets, BLOCK) * line[2] + line[3])
