@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from tq.base import Quantizer
 from tq.kernels.arguments import Context
 from tq.kernels.layer import LayerKernels
 from tq.kv import method
-from tq.kv.centring import Centred
+from tq.kv.centring import Balanced, Centred, CentredByChoice
 from tq.kv.history import History
 from tq.kv.layer import PackedLayer
 from tq.kv.names import as_recipe
@@ -20,6 +21,7 @@ from tq.kv.outliers import OutliersFirst
 from tq.kv.recipe import Recipe
 from tq.kv.rope import Rope
 from tq.kv.scoring import Scoring
+from tq.kv.window import from_bytes
 
 
 class Case(NamedTuple):
@@ -66,6 +68,7 @@ def make_case(
     sinks=0,
     window=0,
     centre=False,
+    offset=0.0,
     rope=None,
     sliding=None,
     padding=None,
@@ -76,7 +79,7 @@ def make_case(
     """The last `queries` of `tokens` tokens, in a layer that no kernel has touched.
 
     `padding` gives each sequence's number of left pads. `crop` tokens are added and removed before the
-    queries' own, so that the window has lost copies.
+    queries' own, so that the window has lost copies. `offset` sizes the heads' means, if `centre` does not.
     """
     recipe = replace(as_recipe(recipe), sinks=sinks, window=window, centre=centre)
     layer = PackedLayer(recipe, Backend("torch", torch.device(device)), sliding_window=sliding, rope=rope)
@@ -84,7 +87,7 @@ def make_case(
 
     def draw(count, width, length):  # transposed, as a model's projections are, with uneven channels
         x = torch.randn(batch, length, count, width, generator=generator)
-        x = x + centre * torch.randn(batch, 1, count, width, generator=generator)
+        x = x + (centre or offset) * torch.randn(batch, 1, count, width, generator=generator)
         return (x * (0.5 + torch.rand(count, width, generator=generator))).to(device, dtype).transpose(1, 2)
 
     query = draw(heads[0], dims[0], queries)
@@ -122,21 +125,29 @@ def core_encode(x, codes, row, position):
 def decode(codes, origin, length):
     """The vectors in float64, from what `Layout` and `Codes` say that the codes mean."""
     layout, rows = codes.layout, length - origin
-    code = layout.unpack(layout.join(codes.indices[:, :, :rows], codes.scales[:, :, :rows]))
+    scales = codes.scales[:, :, :rows]
+    code = layout.unpack(layout.join(codes.indices[:, :, :rows], scales.abs() if codes.by_choice else scales))
     x = torch.zeros(*codes.indices.shape[:2], rows, layout.dim, dtype=torch.float64)
     for stage, indices, scale in zip(layout.stages, code[::2], code[1::2], strict=True):
         x[..., stage.channels] += (scale.double() * stage.look_up(indices) @ stage.matrix.double()).cpu()
     if codes.order is not None:
         x = torch.empty_like(x).scatter_(-1, codes.order.cpu().long()[:, :, None].expand_as(x), x)
+    if codes.gains is not None:
+        x /= codes.gains.cpu().double()[:, :, None]
     if codes.mean is None:
         return x
-    mean = codes.mean.cpu().double()[:, :, None].repeat(1, 1, rows, 1)
+    mean = mean_at(codes, origin, length)
+    return x + (mean * ~scales.cpu().signbit() if codes.by_choice else mean)
+
+
+def mean_at(codes, origin, length):
+    mean = codes.mean.cpu().double()[:, :, None].repeat(1, 1, length - origin, 1)
     if codes.rope is not None:
         a, b = codes.rope.halves
         phases = torch.arange(origin, length)[:, None] * torch.tensor(codes.rope.steps) % 2**32
         pairs = torch.complex(mean[..., a], mean[..., b]) * torch.exp(2j * math.pi / 2**32 * phases.double())
         mean[..., a], mean[..., b] = pairs.real, pairs.imag
-    return x + mean
+    return mean
 
 
 def make_rope(pairs, interleaved=False):
@@ -144,26 +155,35 @@ def make_rope(pairs, interleaved=False):
 
 
 def decode_then_attend(case, scaling):
-    """One query at a time in float64, with the exact tokens taken from the original keys and values."""
+    """One query at a time in float64, with the exact tokens taken from the original keys and values.
+
+    A window in 8 bits is decoded too.
+    """
     query, context, mask, keys, values, _ = case
     length, origin, sinks, recent = context.length, context.origin, context.sinks, context.recent
     output = torch.zeros(len(query), query.shape[2], query.shape[1], values.shape[3], dtype=torch.float64)
     decoded = [decode(codes, origin, length) for codes in (context.keys, context.values)]
     positions = torch.arange(origin, length)
+    in_window = exact = [x[:, :, origin - length :].cpu().double() for x in (keys, values)]
+    if recent is not None and recent.keys.dtype is torch.uint8:
+        in_window, start = [x.clone() for x in exact], max(recent.start, origin)
+        for x, codes, rows, centred in zip(in_window, context[:2], recent[:2], recent.centred, strict=True):
+            held = from_bytes(rows[:, :, start - recent.start : length - recent.start].cpu())
+            x[:, :, start - origin :] = held + (mean_at(codes, start, length) if centred else 0)
     for b in range(len(query)):
         for i, t in enumerate(range(length - query.shape[2], length)):
             seen = positions <= t
             if mask is not None:
                 seen = torch.zeros_like(seen)
                 seen[-mask.shape[-1] :] = mask[b % len(mask), 0, i].cpu()
-            is_exact = torch.zeros_like(seen)
+            is_sink = is_recent = torch.zeros_like(seen)[:, None]
             if sinks is not None:
-                is_exact |= torch.isin(positions, sinks.positions[b].cpu())
+                is_sink = torch.isin(positions, sinks.positions[b].cpu())[:, None]
             if recent is not None:
-                is_exact |= positions >= max(recent.start, t - recent.window + 1)
+                is_recent = positions[:, None] >= max(recent.start, t - recent.window + 1)
             k, v = (
-                torch.where(is_exact[:, None], x[b, :, origin - length :].cpu().double(), rounded[b])[:, seen]
-                for x, rounded in zip((keys, values), decoded, strict=True)
+                torch.where(is_recent, window[b], torch.where(is_sink, x[b], rounded[b]))[:, seen]
+                for window, x, rounded in zip(in_window, exact, decoded, strict=True)
             )
             q = query[b, :, i].cpu().double().unflatten(0, (len(k), -1))
             output[b, i] = (torch.softmax(q @ k.mT * scaling, dim=-1) @ v).flatten(0, 1)
@@ -237,6 +257,24 @@ CASES = [
     {"recipe": "book-2", "centre": True, "rope": make_rope(48, True), "dims": (96, 96), "padding": [0, 9]},
     {"recipe": "paper-3.5", "centre": True, "rope": make_rope(32), "sliding": 8, "window": 2, "queries": 3},
     {"recipe": Recipe(key_scale="least-squares", value_scale="unbiased"), "centre": True},
+]
+
+# Only the CPU's kernels serve these. With so small a mean, some keys and values are centred and some are not.
+COMPACT = [
+    {"recipe": "compact-4", "offset": 0.15, "rope": make_rope(32), "sinks": 4, "window": 32} | case
+    for case in (
+        {},
+        {"recipe": "compact-3", "rope": None, "dtype": torch.bfloat16},
+        {"recipe": "compact-2", "rope": make_rope(24, True), "dims": (96, 40), "padding": [0, 45]},
+        {"rope": make_rope(10), "dims": (80, 80), "heads": (14, 2), "tokens": 257, "dtype": torch.float16},
+        {"rope": make_rope(64), "dims": (128, 128), "tokens": 700, "batch": 1},
+        {"offset": 3.0},
+        {"queries": 40, "tokens": 210, "padding": [33, 0]},
+        {"crop": 5, "tokens": 150},
+        {"sliding": 50, "queries": 9, "tokens": 200},
+        {"recipe": Recipe(partial(CentredByChoice, scale="norm"), partial(Balanced, scale="length"))},
+        {"recipe": Recipe(partial(Balanced, scale="unbiased"), "mse-4"), "sinks": 0, "window": 0},
+    )
 ]
 
 

@@ -17,6 +17,7 @@ import torch
 
 from tests.kernels.contract import (
     CASES,
+    COMPACT,
     case_id,
     check_attend,
     check_encode,
@@ -32,7 +33,7 @@ from tq.kernels.cpu.simd import FLOATS, view
 from tq.kernels.cpu.simd.shuffles import PATH
 from tq.kernels.cpu.tables import CODES
 from tq.kernels.cpu.unpack import unpack
-from tq.kv.recipe import BOOK, QUANTIZERS, Recipe
+from tq.kv.recipe import QUANTIZERS, Recipe
 from tq.layout import Layout
 from tq.trellis import TrellisQuantizer
 
@@ -50,11 +51,13 @@ MORE = [
     {"recipe": "paper-2.5", "dims": (200, 9), "heads": (35, 1), "queries": 2, "dtype": torch.float16},
     {"sinks": 40, "window": 70, "tokens": 300, "queries": 100, "batch": 1},
 ]
-NAMED = ("mse-3", "mse-8", "prod-4", "paper-3.5", "turbo3", "book-3")
+NAMED = ("mse-3", "mse-8", "prod-4", "paper-3.5", "turbo3", "book-3", "compact-4")
 
 
 def named_case(name, **case):
-    return make_case(name, centre=name in BOOK, rope=make_rope(32), **case)
+    return make_case(
+        name, centre=name == "book-3", offset=0.15 * (name == "compact-4"), rope=make_rope(32), **case
+    )
 
 
 def blank(codes):
@@ -69,14 +72,14 @@ def threaded(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
-@pytest.mark.parametrize("case", CASES + MORE, ids=case_id)
+@pytest.mark.parametrize("case", CASES + MORE + COMPACT, ids=case_id)
 def test_contract(case):
     check_attend(cpu.attend, **case)
     if "sliding" not in case:  # its codes have lost the rows that the check compares
         check_encode(cpu.encode, **case)
 
 
-@pytest.mark.parametrize("case", CASES[15:] + MORE[-1:], ids=case_id)
+@pytest.mark.parametrize("case", CASES[15:] + MORE[-1:] + COMPACT, ids=case_id)
 def test_threads_share_the_context_and_merge_their_splits(case, threaded):
     check_attend(cpu.attend, **case)
 
@@ -89,6 +92,20 @@ def test_a_token_gets_the_same_codes_alone_as_in_a_prompt(name, threaded):
     for t in range(keys.shape[2]):
         cpu.encode(keys[:, :, t : t + 1], alone, t, t)
     assert torch.equal(together.indices, alone.indices) and torch.equal(together.scales, alone.scales)
+
+
+def test_the_compact_cases_have_centred_and_uncentred_vectors_and_uneven_gains():
+    context = make_case(**COMPACT[0]).context
+    for codes in context[:2]:
+        assert 0.05 < codes.scales[:, :, :70].signbit().float().mean() < 0.95
+    assert context.keys.gains.max() > 1.2 * context.keys.gains.min()
+
+
+def test_a_vector_of_zeros_is_not_given_the_mean():
+    query, context, _, _, values, _ = make_case("compact-4", offset=3.0)
+    cpu.encode(torch.zeros_like(values), context.values, 0, 0)
+    assert context.values.scales[:, :, :70].signbit().all()
+    assert cpu.attend(query, context, None, 0.17).abs().max() < 1e-5
 
 
 def test_rope_rotates_the_mean_rightly_after_a_billion_tokens():
@@ -152,11 +169,12 @@ def fenced(x, at_end):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize(("name", "dim"), [("mse-1", 3), ("mse-8", 17), ("paper-2.5", 50), ("book-4", 32)])
+@pytest.mark.parametrize(
+    ("name", "dim"), [("mse-1", 3), ("mse-8", 17), ("paper-2.5", 50), ("book-4", 32), ("compact-3", 21)]
+)
 def test_no_byte_outside_a_tensor_is_touched(name, dim, at_end):
-    query, context, mask, keys, *_ = make_case(
-        name, dims=(dim, dim), tokens=65, sinks=1, window=3, centre=True, rope=make_rope(1), padding=[0, 1]
-    )
+    case = {"dims": (dim, dim), "tokens": 65, "sinks": 1, "window": 3, "padding": [0, 1]}
+    query, context, mask, keys, *_ = make_case(name, centre="compact" not in name, rope=make_rope(1), **case)
     fence = partial(fenced, at_end=at_end)
 
     def moved(part):

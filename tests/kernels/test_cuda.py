@@ -278,6 +278,20 @@ def test_a_model_generates_as_with_the_torch_backend(run):
     run(generates)
 
 
+def declines_compact(device):
+    model, ids, logits = tiny_model().to(device), tokens(12).to(device), []
+    with triton_on_the_cpu(), pytest.warns(RuntimeWarning, match="but not compact-B"):
+        for backend in ("auto", "torch"):
+            cache = tq.TurboQuantCache(model, "compact-4", backend)
+            logits.append(feed(model, cache, ids, [11, 1]))
+            assert cache.backend == "torch"
+    assert torch.equal(*logits)
+
+
+def test_compact_takes_the_general_path(run):
+    run(declines_compact)
+
+
 def decodes_in_two_launches(device, recipe, dtype):
     """Through `update` and `attend`, as a model calls them. The third step is a padded sequence's."""
     model = tiny_model(dtype=dtype).to(device)

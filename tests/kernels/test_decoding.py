@@ -29,7 +29,7 @@ def both_ways(monkeypatch, run):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
-@pytest.mark.parametrize("recipe", ["mse-4", "paper-2.5", "book-3", WINDOWED])
+@pytest.mark.parametrize("recipe", ["mse-4", "paper-2.5", "book-3", "compact-4", WINDOWED])
 def test_steps_through_growing_buffers_a_filling_window_and_a_turn(recipe, kind, dtype, monkeypatch):
     model, sizes = tiny_model(kind, dtype), [3, *[1] * 40, 4, 1, 1]
 
@@ -41,13 +41,15 @@ def test_steps_through_growing_buffers_a_filling_window_and_a_turn(recipe, kind,
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["centred", "uncentred", "fitted", "fast"])
+@pytest.mark.parametrize("name", ["centred", "uncentred", "fitted", "fast", "compact-4"])
 def test_steps_write_the_8_bit_window_that_pytorch_writes(name, dtype):
     """The two sum in another order, so an entry on a boundary may fall one step either way."""
     model, profile = fitted(num_hidden_layers=1)
     model, recipe = copy.deepcopy(model).to(dtype), replace(WINDOWED, window_bits=8, centre=name == "centred")
     if name in ("fitted", "fast"):
         recipe = profile.recipe(4, name == "fast")
+    elif name == "compact-4":
+        recipe = name
     caches = [tq.TurboQuantCache(model, recipe, backend) for backend in ("numba", "torch")]
     logits = [feed(model, cache, tokens(110, batch=2), [100, *[1] * 10]) for cache in caches]
     ours, expected = (cache.layers[0].history for cache in caches)
@@ -55,6 +57,21 @@ def test_steps_write_the_8_bit_window_that_pytorch_writes(name, dtype):
     for a, b in ((ours.keys, expected.keys), (ours.values, expected.values)):
         assert (a.recent != b.recent).float().mean() < 0.002
     assert relative_error(*logits) < (1e-3 if dtype is torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("backends", [("numba", "torch"), ("torch", "numba")])
+def test_compact_goes_on_from_the_other_backends_file_through_beams_and_a_turn(backends, tmp_path):
+    model, ids, path = tiny_model(num_hidden_layers=1), tokens(200, batch=2), tmp_path / "cache.safetensors"
+    cache, logits = tq.TurboQuantCache(model, "compact-4", backends[0]), []
+    feed(model, cache, ids[:, :180], [170, *[1] * 10])
+    cache.save(path)
+    for backend in backends:
+        cache = reordered(tq.TurboQuantCache.load(path, model, backend=backend))
+        logits.append(feed(model, cache, ids[:, 180:].flip(0), [1, 1, 17, 1]))
+        assert cache.backend == backend
+    assert relative_error(*logits) < 0.05 * relative_error(
+        logits[0], feed(model, None, ids.flip(0), 200)[:, 180:]
+    )
 
 
 def test_steps_with_padding_on_several_threads(monkeypatch):

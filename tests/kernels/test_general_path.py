@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tq
-from tests.kernels.contract import CASES, case_id, check_output, make_case, split
+from tests.kernels.contract import CASES, COMPACT, case_id, check_output, make_case, split
 from tq.base import Quantizer
 from tq.kv import attention
 from tq.kv.recipe import QUANTIZERS
@@ -15,7 +15,7 @@ from tq.numerics import blocks
 
 
 @pytest.mark.parametrize("stored", [lambda history: history, split], ids=["whole rows", "split for kernels"])
-@pytest.mark.parametrize("settings", CASES, ids=case_id)
+@pytest.mark.parametrize("settings", CASES + COMPACT, ids=case_id)
 def test_attention_on_codes_equals_decode_then_attend(settings, stored, monkeypatch):
     # Blocks of 128 tokens and of 16 queries, so that the long cases span several.
     monkeypatch.setattr(

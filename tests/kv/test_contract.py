@@ -18,7 +18,7 @@ from tq.baselines.ggml import Ggml
 from tq.baselines.polarquant import PolarQuant
 from tq.kv.names import as_recipe
 
-NAMED = ["mse-4", "prod-4", "paper-3.5", "turbo4", "trellis-4", "book-3"]
+NAMED = ["mse-4", "prod-4", "paper-3.5", "turbo4", "trellis-4", "book-3", "compact-4"]
 GENERAL = {
     "book-3 in torch": as_recipe("book-3"),
     "everything": tq.Recipe("paper-3.5", "prod-4", sinks=2, window=3, centre=True),

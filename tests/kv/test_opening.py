@@ -103,7 +103,7 @@ def test_a_score_after_a_short_prompt_is_that_of_a_token_at_a_time():
 def test_the_default_is_compact_4_and_goes_on_from_one_token_without_a_warning(kind, settings):
     model, ids = tiny_model(kind, **settings), tokens(70)
     cache = tq.TurboQuantCache(model)
-    assert cache.recipe == tq.TurboQuantCache(model, "compact-4").recipe and cache.backend == "torch"
+    assert cache.recipe == tq.TurboQuantCache(model, "compact-4").recipe and cache.backend == "numba"
     plain = feed(model, DynamicCache(config=model.config), ids, 70)
     rival = tq.TurboQuantCache(model, "mse-4", "torch")
     ours, theirs = (relative_error(feed(model, x, ids, [1, 1, 66, 1, 1]), plain) for x in (cache, rival))

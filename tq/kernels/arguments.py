@@ -14,7 +14,7 @@ from tq.layout import Layout
 class Codes:
     """One layer's keys or values. Indices and scales lie apart, so that both are aligned and contiguous.
 
-    The code of the vector x at position t stands for (x - apply_rope(mean, rope, t))[order].
+    The code of the vector x at position t stands for ((x - apply_rope(mean, rope, t)) * gains)[order].
     """
 
     layout: Layout  # Its tables are on the same device as the tensors.
@@ -26,6 +26,9 @@ class Codes:
     # With a fitted basis, indices and scales have one row for each block of heads. See `cuda.folding`.
     transform: TransformCode | None = None
     padding: Tensor | None = None  # (batch,) int64. It marks keys that were coded with RoPE undone.
+    # Only the CPU's kernels take these two. See `CentredByChoice` and `Balanced` in `tq.kv.centring`.
+    by_choice: bool = False  # Whether a scale's sign bit says that the mean was not subtracted.
+    gains: Tensor | None = None  # (batch, heads, dim) bfloat16. They come only with `by_choice`.
 
 
 class Sinks(NamedTuple):

@@ -16,7 +16,7 @@ from tq.backends import COMPILERS
 from tq.base import Quantizer
 from tq.kernels.arguments import Codes
 from tq.kernels.layer import LayerKernels
-from tq.kv.centring import Centred
+from tq.kv.centring import Balanced, Centred, CentredByChoice
 from tq.kv.method import Method, schedule
 from tq.kv.outliers import OutliersFirst
 from tq.kv.transform import AfterRope, BeforeRope
@@ -59,8 +59,8 @@ def index_search(stage: Stage) -> Any:
 
 
 def inner_quantizer(method: Method) -> Quantizer:
-    """The kernels know a quantizer that does what its layout says, alone or inside these two wrappers."""
-    inner = method.inner if type(method) is Centred else method
+    """The kernels know a quantizer that does what its layout says, alone or inside these wrappers."""
+    inner = method.inner if type(method) in (Centred, CentredByChoice, Balanced) else method
     inner = inner.inner if type(inner) is OutliersFirst else inner
     if (
         not isinstance(inner, Quantizer)

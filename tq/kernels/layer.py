@@ -4,6 +4,7 @@ from torch import Tensor
 
 from tq.backends import LayerTensors
 from tq.kernels.arguments import Codes, Context, Recent, Sinks
+from tq.kv.centring import CentredByChoice
 from tq.kv.method import Method
 from tq.kv.scoring import Scoring
 from tq.kv.transform import TransformCode
@@ -39,8 +40,9 @@ class LayerKernels:
         order, mean = statistics.get("order"), statistics.get("prompt_mean")
         transform = inner if isinstance(inner, TransformCode) else None
         padding = statistics.get("padding") if transform and rope else None
-        indices, scales = held.codes[side]
-        return Codes(self.layouts[side], indices, scales, order, mean, rope, transform, padding)
+        (indices, scales), layout = held.codes[side], self.layouts[side]
+        by_choice, gains = isinstance(method, CentredByChoice), statistics.get("gains")
+        return Codes(layout, indices, scales, order, mean, rope, transform, padding, by_choice, gains)
 
     def context(self, held: LayerTensors, first: int) -> Context:
         sinks = Sinks(*held.sinks, held.sink_positions) if held.sink_positions.shape[1] else None

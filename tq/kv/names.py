@@ -78,10 +78,9 @@ def name_with(field: str, function: Any) -> str | None:
     return next((name for name, x in recipes().items() if repr(getattr(x, field)) == repr(function)), None)
 
 
-def lacks_kernels(recipe: Recipe) -> bool:
-    """Whether `compact-B` or a baseline stores the keys or the values. No kernel is meant to serve those."""
-    names = [name_with(side, getattr(recipe, side)) or "" for side in ("keys", "values")]
-    return any(name in _baselines() or name.startswith("compact-") for name in names)
+def has_baseline(recipe: Recipe) -> bool:
+    """Whether a baseline stores the keys or the values. No kernel is meant to serve those."""
+    return any(name_with(side, getattr(recipe, side)) in _baselines() for side in ("keys", "values"))
 
 
 def _look_up(name: str, in_pair: bool) -> Recipe:

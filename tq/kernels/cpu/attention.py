@@ -6,7 +6,7 @@ of tokens at a time, and rotates that sum back once. Start reading at `attend_ta
 
 from tq.kernels.cpu.floats import LOWEST, read
 from tq.kernels.cpu.job import AttendJob, ExactTokens, Task, mark_coded, own_head, visible, window_start
-from tq.kernels.cpu.means import add_mean_scores, find_amplitudes
+from tq.kernels.cpu.means import add_mean_scores, find_amplitudes, gain
 from tq.kernels.cpu.products import BLOCK, add_product, dot_rows
 from tq.kernels.cpu.simd import (
     FLOATS,
@@ -16,12 +16,15 @@ from tq.kernels.cpu.simd import (
     Longs,
     atomic_increment,
     clear,
+    from_bits,
     inlined,
     kernel,
     load,
     present,
     store,
+    total,
     view,
+    where,
 )
 from tq.kernels.cpu.softmax import RUNNING_MAX, SCORE_OFFSET, denominator_of, merge, update_softmax
 from tq.kernels.cpu.tables import stage_of
@@ -34,7 +37,7 @@ from tq.kernels.cpu.window import copy_to_tile
 def _rotate_queries(job: AttendJob, task: Task) -> None:
     """Read and scale the task's queries, rotate them as the keys were, and start their softmax."""
     keys, row_stride, dim = job.keys, job.row_stride, job.keys.layout.dim
-    ordered = task.temporary if present(keys.order) else task.query
+    as_coded = task.temporary if present(keys.order) or present(keys.gains) else task.query
     for row in range(task.rows):
         own, state = own_head(job, row) * keys.head_dim, task.softmax + row * row_stride
         query = task.query + (row * row_stride + own)
@@ -45,7 +48,10 @@ def _rotate_queries(job: AttendJob, task: Task) -> None:
             store(query + j, load(query + j, LANES) * job.scaling)
         if present(keys.order):
             for j in range(dim):
-                ordered[row * row_stride + j] = query[keys.order[task.head * dim + j]]
+                as_coded[row * row_stride + j] = query[keys.order[task.head * dim + j]]
+        elif present(keys.gains):
+            for j in range(dim):
+                as_coded[row * row_stride + j] = query[j] / gain(keys, task.head, j)
         if present(keys.mean) and not present(keys.transform.sorting):
             mean, amplitudes = keys.mean + (task.head * dim + own), task.amplitudes + row * row_stride
             state[SCORE_OFFSET] = find_amplitudes(query, keys.head_dim, mean, keys.rope, amplitudes)
@@ -56,7 +62,7 @@ def _rotate_queries(job: AttendJob, task: Task) -> None:
     for number in range(keys.layout.stage_count):
         stage = stage_of(keys.layout, number)
         count, out = stage.count, task.rotated + stage.column
-        add_product(ordered + stage.start, task.rows, row_stride, stage.forward, count, count, count, out)
+        add_product(as_coded + stage.start, task.rows, row_stride, stage.forward, count, count, count, out)
 
 
 @kernel
@@ -71,24 +77,26 @@ def _read_codes(job: AttendJob, task: Task, start: int, stop: int) -> None:
         count = min(BLOCK, stop - position)
         if not mark_coded(job, task, position, count, last_sink):
             continue
-        unpack(keys, task.head, position - job.origin, count, tile, task.spare)
+        uncentred = unpack(keys, task.head, position - job.origin, count, tile, task.spare)
         if present(keys.transform.sorting):
             rebuild(job, task, position)
             dot_rows(task.rotated, rows, row_stride, tile, keys.layout.dim, scores)
         else:
             dot_rows(task.rotated, rows, row_stride, tile, keys.layout.width, scores)
-            if keys.rope.pairs:
-                add_mean_scores(
-                    task.amplitudes, rows, row_stride, keys.rope, position, task.temporary, scores
-                )
+            if keys.rope.pairs or uncentred:
+                add_mean_scores(job, task, position, uncentred)
         update_softmax(job, task, task.numerator)
-        unpack(values, task.head, position - job.origin, count, tile, task.spare)
+        uncentred = unpack(values, task.head, position - job.origin, count, tile, task.spare)
         add_product(scores, rows, row_stride, tile, BLOCK, count, values.layout.width, task.numerator)
+        if uncentred:  # These values get none of the mean, so `_rotate_back` needs the sum of their weights.
+            for row in range(0, rows * row_stride, row_stride):
+                sums, weights = task.numerator + (row + row_stride - BLOCK), load(scores + row, BLOCK)
+                store(sums, load(sums, BLOCK) + where(from_bits(uncentred, BLOCK), weights, 0.0))
 
 
 @kernel
 def _rotate_back(job: AttendJob, task: Task) -> None:
-    """Undo the values' rotation, channel order and centring on the numerator, giving `task.result`."""
+    """Undo the values' rotation, channel order, gains and centring on the numerator, giving `task.result`."""
     values, row_stride, dim = job.values, job.row_stride, job.values.layout.dim
     if present(values.transform.basis):
         unfold_values(job, task)
@@ -105,9 +113,10 @@ def _rotate_back(job: AttendJob, task: Task) -> None:
             for j in range(dim):
                 result[j] = task.spare[j]
         if present(values.mean):
-            denominator, mean = denominator_of(state), values.mean + task.head * dim
+            uncentred = total(load(task.numerator + ((row + 1) * row_stride - BLOCK), BLOCK))
+            weight, mean = denominator_of(state) - uncentred, values.mean + task.head * dim
             for j in range(dim):
-                result[j] += denominator * mean[j]
+                result[j] = result[j] / gain(values, task.head, j) + weight * mean[j]
         state[SCORE_OFFSET] = 0  # The exact keys that follow are not centred.
 
 

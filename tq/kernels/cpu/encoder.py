@@ -1,6 +1,6 @@
 """A faster `tq.kv.store.Store.write_codes`: `Quantizer.quantize` and `Layout.pack`, one vector at a time.
 
-It also does the work of `Centred`, `OutliersFirst` and `tq.kv.transform`. A token takes the same
+It also does the work of `tq.kv.centring`, `OutliersFirst` and `tq.kv.transform`. A token takes the same
 instructions alone as in a prompt, so it gets the same codes.
 """
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from tq.kernels.cpu.floats import FLOAT32, LOGARITHM, TINY, read, write
 from tq.kernels.cpu.job import IN_BYTES, NOT_IN_BYTES
-from tq.kernels.cpu.means import add_mean, rope_position
+from tq.kernels.cpu.means import add_mean, gain, rope_position
 from tq.kernels.cpu.products import add_product
 from tq.kernels.cpu.rounding import round_along_trellis, round_each
 from tq.kernels.cpu.simd import (
+    BYTES,
     INTS,
     LANES,
     Bytes,
@@ -35,7 +36,7 @@ from tq.kernels.cpu.simd import (
     where,
     zeros,
 )
-from tq.kernels.cpu.tables import CODES, StageTables, stage_of
+from tq.kernels.cpu.tables import CODES, CodeTables, StageTables, stage_of
 from tq.kernels.cpu.transforms import to_components
 from tq.kernels.cpu.window import to_bytes
 from tq.kv.window import STEP_BYTES
@@ -101,6 +102,19 @@ def _normalise(x: Floats, count: int, unit: Floats) -> float:
     return max_abs * length
 
 
+@kernel
+def _choose(codes: CodeTables, head: int, x: Floats, uncentred: Floats) -> float:
+    """Apply the gains to the centred x and to `uncentred`. Leave the shorter in x, and return its sign."""
+    dim = codes.layout.dim
+    for j in range(dim):
+        x[j] *= gain(codes, head, j)
+        uncentred[j] *= gain(codes, head, j)
+    if _dot(uncentred, uncentred, dim) < _dot(x, x, dim):
+        read(view(uncentred, BYTES), FLOAT32, 0, dim, x)
+        return -1.0
+    return 1.0
+
+
 @inlined
 def _scale(stage: StageTables, norm: float, y: Floats, levels: Floats) -> float:
     """`tq.scales.stored_scale`."""
@@ -163,12 +177,15 @@ def encode_task(job: EncodeJob, task: int, scratch: Floats) -> None:
         for own in range(dim // head_dim):
             start = source + own * job.head_stride + token * job.token_stride
             read(job.x, job.dtype_code, start, head_dim, unordered + own * head_dim)
+        if codes.by_choice:
+            read(view(x, BYTES), FLOAT32, 0, dim, unit)
         if job.window and not job.in_bytes.centred:
             _move_window(job, head, source, unordered, y)
         if present(codes.mean):
             add_mean(unordered, -1.0, codes, head, position + token, y)
         if job.window and job.in_bytes.centred:
             _move_window(job, head, source, unordered, y)
+        sign = _choose(codes, head, x, unit) if codes.by_choice else 1.0
         if present(codes.transform.basis):
             to_components(codes, head % job.heads, position + token, x, row_stride, spare)
         if present(codes.order):
@@ -193,7 +210,7 @@ def encode_task(job: EncodeJob, task: int, scratch: Floats) -> None:
                 round_each(stage, y, indices, levels)
             _pack(indices, count, stage.bits, codes.indices + (row * layout.index_bytes + stage.first_byte))
             scale = _scale(stage, norm, y, levels)
-            scale = write(codes.scales, layout.scale_dtype_code, place, scale)
+            scale = write(codes.scales, layout.scale_dtype_code, place, sign * scale)
             if stage.feeds_later:  # Subtract what this stage decodes to, leaving the residual.
                 for j in range(count):
                     levels[j] *= -scale

@@ -96,7 +96,7 @@ class Task(NamedTuple):
     temporary: Floats
     scores: Floats  # The tile's scores, and then its weights.
     softmax: Floats  # The state of the online softmax. See `softmax`.
-    numerator: Floats  # The weighted sum of the values' levels.
+    numerator: Floats  # The weighted sum of the values' levels. Its last BLOCK sum uncentred values' weights.
     result: Floats  # That sum rotated back, to which the exact values are then added.
 
 

@@ -1,4 +1,4 @@
-"""A faster `tq.kv.centring.Centred`: subtracting the mean from a key, and adding it to the scores.
+"""A faster `tq.kv.centring`: subtracting the mean from a key, and adding it to the scores.
 
 At position t, RoPE rotates the mean's i-th pair of channels by an angle w t. So a query's product with that
 mean is the sum over pairs of A cos(w t) + B sin(w t), where the amplitudes A and B do not depend on t.
@@ -9,8 +9,22 @@ table however long the context is.
 import numpy as np
 
 from tq.kernels.cpu.floats import cosine, sine
+from tq.kernels.cpu.job import AttendJob, Task
 from tq.kernels.cpu.products import BLOCK, add_product
-from tq.kernels.cpu.simd import LANES, Floats, inlined, kernel, load, present, store
+from tq.kernels.cpu.simd import (
+    LANES,
+    Floats,
+    from_bits,
+    inlined,
+    kernel,
+    load,
+    present,
+    reinterpret,
+    store,
+    where,
+    zeros,
+)
+from tq.kernels.cpu.softmax import SCORE_OFFSET
 from tq.kernels.cpu.tables import CodeTables, RopeTables
 
 
@@ -38,6 +52,14 @@ def rope_position(codes: CodeTables, batch: int, position: int) -> int:
     return position - codes.padding[batch] if present(codes.padding) else position
 
 
+@inlined
+def gain(codes: CodeTables, head: int, channel: int) -> float | np.float32:
+    """What the channel was multiplied by before it was coded."""
+    if not present(codes.gains):
+        return np.float32(1)
+    return reinterpret(np.int32(codes.gains[head * codes.layout.dim + channel] << 16))
+
+
 @kernel
 def add_mean(x: Floats, weight: float, codes: CodeTables, head: int, position: int, spare: Floats) -> None:
     """Add `weight` times the mean, as RoPE shows it at this position, to a vector or to a block of them."""
@@ -60,17 +82,10 @@ def find_amplitudes(query: Floats, dim: int, mean: Floats, rope: RopeTables, amp
 
 
 @kernel
-def add_mean_scores(
-    amplitudes: Floats,
-    rows: int,
-    row_stride: int,
-    rope: RopeTables,
-    position: int,
-    shifted: Floats,
-    scores: Floats,
-) -> None:
-    """Add the mean's share to the scores of the tile that starts at `position`. `shifted` is scratch."""
-    padded = rope.padded
+def add_mean_scores(job: AttendJob, task: Task, position: int, uncentred: int) -> None:
+    """Add the mean's share to the scores of the tile from `position`, except in the bit mask `uncentred`."""
+    rope, padded, rows, row_stride = job.keys.rope, job.keys.rope.padded, task.rows, job.row_stride
+    amplitudes, shifted = task.amplitudes, task.temporary
     for i in range(0, padded, LANES):
         phase = load(rope.steps + i, LANES) * position
         cos, sin = cosine(phase), sine(phase)
@@ -79,4 +94,12 @@ def add_mean_scores(
             a, b = load(amplitudes + at, LANES), load(amplitudes + (at + padded), LANES)
             store(shifted + at, a * cos + b * sin)
             store(shifted + (at + padded), b * cos - a * sin)
-    add_product(shifted, rows, row_stride, rope.cos_sin, 2 * padded, 2 * padded, BLOCK, scores)
+    shares = task.scores + (BLOCK if uncentred else 0)  # A row has zeros after its scores.
+    add_product(shifted, rows, row_stride, rope.cos_sin, 2 * padded, 2 * padded, BLOCK, shares)
+    if uncentred:
+        for row in range(0, rows * row_stride, row_stride):
+            # The softmax will add the offset to every score, so an uncentred key's is lowered by as much.
+            offset = task.softmax[row + SCORE_OFFSET]
+            share = where(from_bits(uncentred, BLOCK), -offset, load(shares + row, BLOCK))
+            store(task.scores + row, load(task.scores + row, BLOCK) + share)
+            store(shares + row, zeros(BLOCK))

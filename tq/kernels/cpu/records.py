@@ -94,6 +94,8 @@ def describe_codes(codes: Codes, batch: int, heads: int, start: int, stop: int) 
         head_dim=dim,
         transform=transform,
         padding=address_of(codes.padding, shape[:1], torch.int64),
+        by_choice=codes.by_choice,
+        gains=address_of(codes.gains, by_channel, torch.bfloat16),
     )
     return CODES.pack(record), tables.row_stride
 

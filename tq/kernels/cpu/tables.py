@@ -114,6 +114,8 @@ class CodeTables(NamedTuple):
     head_dim: int = 0  # With a fitted basis, a vector is a block of the model's heads, each this wide.
     transform: Annotated[Any, TRANSFORM] = NO_TRANSFORM
     padding: Longs = 0
+    by_choice: int = 0
+    gains: Shorts = 0
 
 
 CODES = Record(CodeTables)

@@ -16,8 +16,10 @@ from tq.kernels.cpu.simd import (
     look_up,
     prefetch,
     present,
+    reinterpret,
     spread,
     store,
+    to_bits,
     view,
 )
 from tq.kernels.cpu.tables import TRELLIS_MEMORY, CodeTables, LayoutTables, StageTables, stage_of
@@ -61,8 +63,11 @@ def _unpack_stage(
 
 
 @kernel
-def unpack(codes: CodeTables, head: int, row: int, count: int, tile: Floats, spare: Floats) -> None:
-    """Fill the tile from `count` rows of one head. `spare` has room for two tiles."""
+def unpack(codes: CodeTables, head: int, row: int, count: int, tile: Floats, spare: Floats) -> int:
+    """Fill the tile from `count` rows of one head, and return a bit mask of those that chose no centring.
+
+    `spare` has room for two tiles.
+    """
     layout = codes.layout
     first, size = head * codes.capacity + row, count * layout.index_bytes
     rows = codes.indices + first * layout.index_bytes
@@ -75,6 +80,11 @@ def unpack(codes: CodeTables, head: int, row: int, count: int, tile: Floats, spa
             copy[i] = rows[i]
         rows = copy
     read(codes.scales, layout.scale_dtype_code, first * layout.stage_count, count * layout.stage_count, spare)
+    uncentred = 0
+    if codes.by_choice:  # The sign is read as a bit, since a vector of zeros has the scale -0.
+        words = reinterpret(load(spare, BLOCK))
+        uncentred = to_bits(words < 0) & ((1 << count) - 1)
+        store(spare, reinterpret(words & 0x7FFFFFFF))
     for number in range(layout.stage_count):
         # A vector's size is fixed when compiling, so each size of table has its own call.
         stage, scales = stage_of(layout, number), spare + number
@@ -86,3 +96,4 @@ def unpack(codes: CodeTables, head: int, row: int, count: int, tile: Floats, spa
             _unpack_stage(layout, stage, load(stage.decoding, 32), rows, scales, count, tile)
         else:
             _unpack_stage(layout, stage, stage.decoding, rows, scales, count, tile)
+    return uncentred

@@ -9,15 +9,23 @@ from tq.backends import LayerTensors
 from tq.kernels.arguments import Context, Token
 from tq.kernels.cuda import attention, encoding, folding, prepare
 from tq.kernels.layer import LayerKernels, plain_mask
+from tq.kv.centring import CentredByChoice
+from tq.kv.method import Method
 from tq.kv.scoring import Scoring
 from tq.kv.transform import AfterRope, BeforeRope
 from tq.kv.window import from_bytes
+from tq.layout import Layout
 
 
 class Layer(LayerKernels):
     name = "triton"
     needs_query = True  # One launch stores a token and rotates its query.
     _rotated: Any = None  # What `write_token` has done for the `attend` that follows, and for which query.
+
+    def __init__(self, methods: tuple[Method, Method], layouts: tuple[Layout, Layout]) -> None:
+        if any(isinstance(method, CentredByChoice) for method in methods):
+            raise NotImplementedError("on a GPU they serve book-B, but not compact-B")
+        super().__init__(methods, layouts)
 
     def write_codes(self, keys: Tensor, values: Tensor, held: LayerTensors) -> bool:
         position, self._rotated = held.length - keys.shape[2], None
