@@ -55,7 +55,7 @@ test-package: setup
 	$(ONE_THREAD) $(BIN)/pytest $(SIDE_BY_SIDE) --dist loadfile --ignore tests/site
 
 # Besides the notebooks, these run under Colab's versions. They use what differs most there.
-COLAB_KV := tests/kv/test_transformers.py
+COLAB_KV := tests/kv/test_transformers.py tests/kv/test_text.py
 COLAB_TESTS = $(COLAB_KV) tests/kernels/test_compiles_for_colab.py tests/course/test_playground.py \
 	tests/experiments/data \
 	tests/experiments/test_speed.py::test_the_command_needs_no_network_and_only_the_packages_of_a_bare_gpu_machine

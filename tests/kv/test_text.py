@@ -3,7 +3,6 @@
 import copy
 import re
 
-import peft
 import pytest
 import torch
 import transformers
@@ -97,6 +96,7 @@ def test_the_text_is_seen_however_the_model_is_called(way):
     model, ids = tiny_model(), tokens(9)
     bound = model.generate
     if way == "adapted":
+        peft = pytest.importorskip("peft")
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"]))
     cache = lossless_cache(model.eval())
     call = {"forward": model.forward, "inner": model.model}.get(way, model)
