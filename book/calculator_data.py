@@ -13,8 +13,8 @@ from transformers import AutoConfig
 
 from tq.kv.costs import POSITION_BYTES
 from tq.kv.names import recipes
-from tq.kv.recipe import QUANTIZERS, Recipe
 from tq.kv.opening import OPENING
+from tq.kv.recipe import QUANTIZERS, Recipe
 from tq.kv.window import STEP_BYTES
 from tq.plan import Planner
 from tq.plan.costs import MATRICES, costs
