@@ -280,11 +280,13 @@ def test_a_model_generates_as_with_the_torch_backend(run):
 
 def declines_compact(device):
     model, ids, logits = tiny_model().to(device), tokens(12).to(device), []
-    with triton_on_the_cpu(), pytest.warns(RuntimeWarning, match="but not compact-B"):
+    with triton_on_the_cpu():
         for backend in ("auto", "torch"):
             cache = tq.TurboQuantCache(model, "compact-4", backend)
             logits.append(feed(model, cache, ids, [11, 1]))
             assert cache.backend == "torch"
+        with pytest.raises(ValueError, match="but not compact-B"):
+            feed(model, tq.TurboQuantCache(model, "compact-4", "triton"), ids, 12)
     assert torch.equal(*logits)
 
 

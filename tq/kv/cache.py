@@ -16,7 +16,7 @@ from tq.kv.identity import Identity
 from tq.kv.interface import Handle, exact_attention, outside_graph
 from tq.kv.layer import PackedLayer
 from tq.kv.models import select_attention
-from tq.kv.names import as_recipe, has_baseline
+from tq.kv.names import as_recipe, lacks_kernels
 from tq.kv.passes import Pass
 from tq.kv.recipe import Recipe
 from tq.kv.rope import find_rope
@@ -36,14 +36,15 @@ class TurboQuantCache(Cache):
         model: A decoder-only transformers model.
         recipe: A name such as `"compact-4"`, `"book-3"`, `"q8_0/q4_0"` or `"fast-3"`, or a `Recipe`.
         backend: `"numba"` (CPU), `"triton"` (CUDA), `"torch"` (any device and method), or `"auto"`, which
-            takes the fastest, and warns once if that is `"torch"`, unless the recipe is a baseline.
+            takes the fastest, and warns once if that is `"torch"`, unless the recipe is a baseline, or
+            `compact-B` on a GPU, which have no kernels.
     """
 
     def __init__(self, model: Any, recipe: str | Recipe = "compact-4", backend: str = "auto") -> None:
         if not hasattr(model, "set_attn_implementation"):
             raise TypeError(f"the first argument must be a transformers model, not {type(model).__name__}")
         self.recipe = as_recipe(recipe, model)
-        if backend == "auto" and has_baseline(self.recipe):
+        if backend == "auto" and lacks_kernels(self.recipe, device_of(model).type):
             backend = "torch"
         for maker in (self.recipe.keys, self.recipe.values):
             if hasattr(maker, "check_model"):
