@@ -42,4 +42,5 @@ parts:
       - file: book/bibliography
   - caption: Your turn
     chapters:
+      - file: book/your-model
       - file: notebooks/reproduce_it_yourself

@@ -149,7 +149,7 @@ def test_the_verdict_follows_its_rule(changes, said):
         ("check other --profile profile", "measured on"),
         ("fit model", "--out"),
         ("fit model --out long", "never overwritten"),
-        ("fit model --out missing/profile", "not a folder"),
+        ("fit model --out missing/profile", "there is no folder"),
         ("fit model --out new --text tiny", "text"),
         ("plan model", "--memory"),
     ],

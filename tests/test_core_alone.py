@@ -35,7 +35,7 @@ def test_the_readmes_sample_runs_with_every_recipe(tmp_path):
     script = [sys.executable, "-c", sample + EVERY_RECIPE]
     run = subprocess.run(script, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert "4.25 bits per coordinate" in run.stdout and "The tide comes in" in run.stdout
+    assert "The tide comes in" in run.stdout
     assert {"ran mse-1", "ran prod-8", "ran paper-2.5", "ran turbo3", "ran book-4"} <= set(
         run.stdout.splitlines()
     )

@@ -1,6 +1,5 @@
 """Three commands for a model of your own: python -m tq check, fit and plan. The script `tq` is the same."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from tq.command import Parser, run
 from tq.experiments.data.files import read_text
 from tq.experiments.harness.models import load_model
 from tq.experiments.harness.settings import FLAGS, Settings, resolve
+from tq.files import check_writable
 from tq.plan.__main__ import main as plan
 from tq.profile import fit
 
@@ -24,8 +24,7 @@ def _fit(settings: Settings, texts: list[str] | None, out: Path) -> None:
     # A second fit may give another profile, and caches that were saved with the first could not be read.
     if out.exists():
         raise FileExistsError(f"{out} exists, and is never overwritten: delete it, or choose another --out")
-    if not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
-        raise OSError(f"{out.parent} is not a folder that can be written: choose another --out")
+    check_writable(out)
     profile = fit(*load_model(settings.model, settings.device, settings.torch_dtype), texts)
     profile.save(out)
     print(f"wrote {out}: {profile.nbytes / 1e6:,.1f} MB, from {profile.tokens:,} tokens")

@@ -107,7 +107,7 @@ def verdict(rows: dict[str, Any], doubt: str | None) -> str:
     if not (saving := [name for name in passed if rows[name]["nbytes"] < rows[FULL]["nbytes"]]):
         return text + "\nKeep the plain cache: no recipe both passes and saves memory at this length."
     quick = [name for name in saving if rows[name]["seconds"] <= SLOWEST * rows[FULL]["seconds"]]
-    small, best = (min(names, key=lambda name: rows[name]["nbytes"]) for names in (saving, quick or saving))
+    small, best = (min(x, key=lambda name: rows[name]["nbytes"]) for x in (saving, quick or saving))
     text += f"\nTake {best}: it is the smallest that passes"
     text += f" and needs at most {SLOWEST} times the plain cache's time." if quick else ", though it is slow."
     text += f" If time does not matter, {small} is smaller." * (small != best)
@@ -121,13 +121,11 @@ def check(settings: Settings, texts: list[str] | None, tokens: int, profile: Pat
     sizes = Footprint(load_config(settings.model), settings.torch_dtype)
     planner, limit = sizes.planner, sizes.context or LIMIT
     if not SHORTEST <= tokens <= limit:
-        raise ValueError(
-            f"--tokens must be from {SHORTEST} to the model's limit of {limit:,}, not {tokens:,}"
-        )
-    tokens = min(tokens, limit - ROUNDS * STEPS)
-    if (peak := sizes.peak(tokens, [FULL, FULL, FULL], 3 * SCORED)) > (
-        total := total_memory(settings.device)
-    ):
+        raise ValueError(f"--tokens must be from {SHORTEST} to the model's limit of {limit:,}")
+    tokens = min(tokens, limit - ROUNDS * STEPS)  # The timed tokens must fit too.
+    # All the caches together take less than three plain ones.
+    peak, total = sizes.peak(tokens, 3 * [FULL], logits=3 * SCORED), total_memory(settings.device)
+    if peak > total:
         raise MemoryError(
             f"this needs about {peak / GIB:.1f} GiB, and {settings.device} has {total / GIB:.1f}. "
             "Give fewer --tokens, a 16-bit --dtype or a smaller model"

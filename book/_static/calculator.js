@@ -154,7 +154,15 @@
     return [element("tbody", {}, numbers, bar(weights, cache + format.shared, memory)), cache <= free];
   }
 
-  function fault(model) {
+  // A count such as 8000, 8,000, 128k or 1.5M, or else NaN. As in models' names, a k is 1,024.
+  function count(text) {
+    const [, digits, unit] = /^(\d{1,3}(?:,\d{3})+|\d+(?:\.\d+)?) ?([km]?)$/.exec(text.trim().toLowerCase()) ?? [];
+    return digits?.replaceAll(",", "") * { "": 1, k: 2 ** 10, m: 2 ** 20 }[unit];
+  }
+
+  function fault(model, tokens) {
+    const isCount = Number.isInteger(tokens) && tokens >= fields.tokens.min && tokens <= fields.tokens.max;
+    fields.tokens.setCustomValidity(isCount ? "" : "This is not a number of tokens.");
     const bad = [...fields].find((field) => field.matches("input:invalid"));
     if (bad) {
       const kind = bad.step === "any" ? "a number" : "a whole number";
@@ -169,11 +177,11 @@
     const [status, table] = [root.querySelector("[role=status]"), root.querySelector("table")];
     const number = (name) => Number(fields[name].value);
     const model = Object.fromEntries(SHAPE.map((name) => [name, number(name)]));
-    const problem = fault(model);
+    const [tokens, batch] = [count(fields.tokens.value), number("batch")];
+    const problem = fault(model, tokens);
     root.querySelector(".answer").hidden = Boolean(problem);
     if (problem) return status.replaceChildren(problem);
 
-    const [tokens, batch] = [number("tokens"), number("batch")];
     const weights = Math.ceil((Math.round(model.parameters * 1e9) * number("bits")) / 8);
     const memory = Math.floor(number("memory") * number("unit"));
     const names = new Set([...(fields.names.value.match(/[^\s,]+/g) ?? []), ...shown]);
@@ -191,11 +199,13 @@
   }
 
   // A choice from a list fills in the fields under it, and typing in one of those undoes the choice.
+  let wanted = fields.tokens.value; // The context as it was typed, before any model's limit cut it.
   function change({ name, value }) {
+    if (name === "tokens") wanted = value;
     if (name === "model" && value) {
       const model = { ...models[value], parameters: models[value].parameters / 1e9 };
       for (const field of SHAPE) fields[field].value = model[field];
-      if (fields.tokens.valueAsNumber > model.limit) fields.tokens.value = model.limit;
+      fields.tokens.value = count(wanted) > model.limit ? model.limit : wanted;
     }
     if (name === "model" && !value) root.querySelector("details").open = true;
     if (name === "card" && value) [fields.memory.value, fields.unit.selectedIndex] = [value, 0];
@@ -204,13 +214,33 @@
     show();
   }
 
+  // The address holds every field that no choice from a list has filled in.
+  function writeAddress() {
+    const state = new URLSearchParams(new FormData(form));
+    if (fields.model.value) SHAPE.forEach((name) => state.delete(name));
+    if (fields.card.value) ["memory", "unit"].forEach((name) => state.delete(name));
+    history.replaceState(history.state, "", `?${state}${location.hash}`);
+  }
+
+  function readAddress() {
+    const state = new URLSearchParams(location.search);
+    for (const field of fields) {
+      const value = state.get(field.name);
+      if (value === null || (field.options && ![...field.options].some((x) => x.value === value))) continue;
+      field.value = value.slice(0, 2000);
+      change(field);
+    }
+  }
+
   fields.model.prepend(...Object.keys(models).map((name) => new Option(name)));
   fields.dimension.append(...dimensions.map((dimension) => new Option(dimension)));
   const offered = Object.keys(recipes).filter((name) => !recipes[name].evicts);
   fields.names.list.append(...[...offered, "fitted-3", "fast-3"].map((name) => new Option(name)));
   fields.model.value = "Llama 3.1 8B";
   change(fields.model);
+  readAddress();
   form.addEventListener("input", (event) => change(event.target));
+  form.addEventListener("input", writeAddress);
   form.addEventListener("submit", (event) => event.preventDefault());
   root.hidden = false;
   document.querySelector(".tq-calculator-absent").remove();

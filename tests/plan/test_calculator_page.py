@@ -36,7 +36,7 @@ def test_the_presets_have_the_sizes_that_their_makers_name():
 
 def test_the_pages_sample_is_what_the_command_prints(tmp_path, capsys):
     page = (Path(__file__).parents[2] / "book/calculator.md").read_text(encoding="utf-8")
-    name, *flags = re.search(r"(?m)^python -m tq.plan (.*)", page)[1].split()
+    name, *flags = re.search(r"(?m)^python -m tq plan (.*)", page)[1].split()
     config = calculator_data.MODELS["SmolLM3 3B"] | {"dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main([str(tmp_path), *flags]) == 0

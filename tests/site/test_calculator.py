@@ -116,15 +116,44 @@ def test_a_bad_number_is_named_and_leaves_no_stale_answer(calculator, typed):
     expect(calculator.locator(".tq-calculator table")).to_be_hidden()
 
 
+def test_a_context_outlives_a_models_limit_and_may_be_written_in_thousands(calculator):
+    tokens, model = calculator.locator("[name=tokens]"), planner("Llama 3.1 8B")
+    enter(calculator, model=next(name for name in MODELS if "SmolLM2" in name))
+    expect(tokens).to_have_value("8192")
+    enter(calculator, model="Llama 3.1 8B")
+    expect(tokens).to_have_value("131072")
+    for typed, meant in (("128k", 131_072), ("8,000", 8000), ("1.5 K", 1536)):
+        enter(calculator, tokens=typed)
+        assert_agrees(calculator, model, 24 * 10**9, meant, 1, model.weight_bytes)
+    for typed in ("128x", "1,5k", "1.5", "0", "999m"):
+        enter(calculator, tokens=typed)
+        expect(status(calculator)).to_contain_text("Context, in tokens: give a whole number")
+
+
+@pytest.mark.parametrize("changes", [{"model": "", "heads": 3, "memory": 20, "unit": "GiB"}, {"card": 80}])
+def test_the_address_keeps_what_was_entered(calculator, changes):
+    def shown():
+        values = calculator.locator(".tq-calculator form").evaluate("form => [...new FormData(form)]")
+        return values, calculator.locator(".tq-calculator .answer").inner_text()
+
+    enter(calculator, **changes, tokens="32k", names="mse-3+sinks=4, <b>x</b>")
+    before, address = shown(), calculator.url
+    calculator.goto("about:blank")
+    calculator.go_back()
+    assert shown() == before
+    calculator.goto(address.partition("?")[0] + "?unit=furlong&model=none&batch=2")
+    expect(status(calculator)).to_contain_text("The weights take")
+
+
 def test_it_works_from_disk_by_keyboard(calculator, site):
     with calculator.context.browser.new_page() as page:
         page.goto((site / PAGE).as_uri())
         page.locator("[name=model]").focus()
         # The arrows would turn the theme's page if a field did not keep them.
-        for key in ("ArrowDown", "Tab", "ArrowDown", "Tab", "ArrowLeft", "ArrowUp", "Tab", "2", "Enter"):
+        for key in ("ArrowDown", "Tab", "ArrowDown", "Tab", "Home", "Delete", "Tab", "2", "Enter"):
             page.keyboard.press(key)
         model = planner("Llama 3.1 70B")
-        assert_agrees(page, model, 40 * 10**9, 131_073, 2, model.weight_bytes)
+        assert_agrees(page, model, 40 * 10**9, 31_072, 2, model.weight_bytes)
 
 
 @pytest.mark.parametrize("theme", ["light", "dark"])
