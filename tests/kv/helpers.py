@@ -13,7 +13,7 @@ def lossless_cache(model, **settings):
 
 def feed(model, cache, ids, sizes, mask=None):
     """The logits of `ids`, given to the model in pieces of these sizes."""
-    logits, stop = [], 0 if cache is None else cache.get_seq_length()
+    logits, stop = [], 0 if cache is None else int(cache.get_seq_length())
     for piece in ids.split(sizes, dim=1):
         stop += piece.shape[1]
         extra = {}
