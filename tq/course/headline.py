@@ -24,6 +24,7 @@ FRONT_PAGE: tuple[Family, ...] = (
     ("q4_0, as llama.cpp rotates it", "P", ("q4_0-rotated",)),
     ("FP8", "X", ("fp8",)),
     ("Ours, with no calibration", "D", ("book-2", "book-3", "book-4")),
+    ("That, refined: the default", "d", ("compact-3", "compact-4")),
     ("Ours, fitted and fast", "h", ("fast-3",)),
     ("Ours, fitted to the model", "*", ("fitted-2", "fitted-3")),
 )

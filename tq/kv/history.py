@@ -152,7 +152,8 @@ class History:
             store.statistics = {name: function(x) for name, x in store.statistics.items()}
         new.sink_positions = function(self.sink_positions)
         if opening := self.opening:
-            new.opening = replace(opening, **{name: function(x) for name, x in opening.tensors().items()})
+            real = None if opening.real is None else function(opening.real)
+            new.opening = Opening(function(opening.keys), function(opening.values), opening.start, real)
         return new
 
     def tensors(self) -> list[Tensor]:
