@@ -298,24 +298,27 @@ def decodes_in_two_launches(device, recipe, dtype):
     """Through `update` and `attend`, as a model calls them. The third step is a padded sequence's."""
     model = tiny_model(dtype=dtype).to(device)
     x = (
-        torch.randn(3, 2, 13, 4, 16, generator=torch.Generator().manual_seed(0))
+        torch.randn(3, 2, 131, 4, 16, generator=torch.Generator().manual_seed(0))
         .to(device, dtype)
         .transpose(2, 3)
     )
     query, keys, values = x[0], x[1, :, :2], x[2, :, 2:]
-    mask = (torch.arange(13) >= torch.tensor([[0], [4]])).view(2, 1, 1, 13).to(device)
+    mask = (torch.arange(131) >= torch.tensor([[0], [4]])).view(2, 1, 1, 131).to(device)
     results = {}
     for backend in ("triton", "torch"):
         with triton_on_the_cpu():
             cache, outputs = tq.TurboQuantCache(model, recipe, backend), []
             with patch.object(encoding, "encode", core_encode):
-                cache.update(keys[:, :, :10], values[:, :, :10], 0)[0].attend(query[:, :, :10], Scoring(0.2))
-            for t in range(10, 13):
-                q, scoring = query[:, :, t : t + 1], Scoring(0.2, mask if t == 12 else None)
-                with counting_launches() as launches:
+                cache.update(keys[:, :, :128], values[:, :, :128], 0)[0].attend(
+                    query[:, :, :128], Scoring(0.2)
+                )
+            for t in range(128, 131):
+                q, scoring = query[:, :, t : t + 1], Scoring(0.2, mask if t == 130 else None)
+                # Only a CPU checks a step for NaN, and the interpreter's tensors are on one.
+                with patch("tq.kv.layer.check_finite"), counting_launches() as launches:
                     step = cache.update(keys[:, :, t : t + 1], values[:, :, t : t + 1], 0)[0]
                     outputs.append(step.attend(q, scoring))
-                if backend == "triton" and t > 10:  # The first step also makes the kernels' tables.
+                if backend == "triton" and t > 128:  # The first step also makes the kernels' tables.
                     assert launches == ["prepare_kernel", "attention_kernel"]
             outputs.append(step.attend(-q, scoring))  # As a layer does that shares these keys and values.
         assert cache.packed[0].path == backend
