@@ -1,6 +1,7 @@
 """What every path must do, checked against decode-then-attend in float64 on the same codes."""
 
 import math
+import re
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -279,4 +280,6 @@ COMPACT = [
 
 
 def case_id(case):
-    return ",".join(f"{name}={getattr(value, 'keys', value)}" for name, value in case.items())
+    """Without any function's address, since each of pytest's workers must come to the same names."""
+    text = ",".join(f"{name}={getattr(value, 'keys', value)}" for name, value in case.items())
+    return re.sub(" at 0x[0-9a-f]+", "", text)
