@@ -17,7 +17,7 @@ from tq.baselines.names import BASELINES
 from tq.baselines.quanto import QuantoCache
 from tq.experiments.experiment import Experiment
 from tq.experiments.harness.models import Card, Loaded, load_model
-from tq.experiments.harness.own_methods import naming_failures, own_recipe
+from tq.experiments.harness.own_methods import is_own, naming_failures, own_recipe
 from tq.experiments.style import GREY, colour
 from tq.kv.argument import cache_argument
 from tq.kv.models import select_attention
@@ -46,9 +46,9 @@ def make_cache(model: Any, name: str, seed: int = 0) -> Cache:
     if name in (FULL, QUANTO):
         return DynamicCache(config=model.config) if name == FULL else QuantoCache(model, 4)
     recipe = replace(recipe_for(model, name), seed=seed)
-    # The kernels know the named quantizers and a profile's. Asking for PyTorch for the rest spares a warning.
-    known = all(isinstance(x, str) or hasattr(x, "check_model") for x in (recipe.keys, recipe.values))
-    return TurboQuantCache(model, recipe, "auto" if known else "torch")
+    # No kernel knows a reader's own class. Asking for PyTorch spares a warning.
+    is_unknown = is_own(name) and (callable(recipe.keys) or callable(recipe.values))
+    return TurboQuantCache(model, recipe, "torch" if is_unknown else "auto")
 
 
 def has_seed(name: str) -> bool:
