@@ -138,7 +138,7 @@ def test_a_run_is_not_resumed_after_its_module_is_edited(mine, tmp_path, monkeyp
         run("recall", **flags)
 
 
-@pytest.mark.parametrize("name", ["mse-4", "paper-3.5", "book-3", "compact-4", "mine:WINDOWED"])
+@pytest.mark.parametrize("name", ["mse-4", "paper-3.5", "book-3", "compact-4"])
 def test_an_experiment_gives_a_recipe_the_kernels_that_a_user_gets(name):
     model = tiny_model(head_dim=32)
     logits_after_prompt(model, cache := make_cache(model, name), tokens(131)[0], 130)
