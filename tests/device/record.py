@@ -74,7 +74,7 @@ def reason_of(report):
     if report.skipped:
         return report.longrepr[2]
     crash = getattr(report.longrepr, "reprcrash", None)
-    return (crash.message if crash else report.longreprtext)[:1000]
+    return (crash.message if crash else str(report.longrepr))[:1000]
 
 
 def read(path):
