@@ -188,8 +188,8 @@ def _compute(
     if share := left[processes.rank :: processes.count]:
         yield finished
         experiment.prepare()
-        if hasattr(experiment, "model"):  # A model on the Hub, or an adapter's base, can change as well.
-            stamp["sources"][WEIGHTS] = now = weights_checksum(experiment.model)
+        if loaded := vars(experiment).get("loaded"):  # A model on the Hub can change as well.
+            stamp["sources"][WEIGHTS] = now = weights_checksum(loaded[0])
             if any(record["sources"].get(WEIGHTS, now) != now for record in records.values()):
                 raise ValueError(f"the {WEIGHTS} has changed since this run was begun: choose another --out")
     done = len(finished) // processes.count

@@ -161,8 +161,8 @@ def test_every_token_is_read_from_codes_and_the_padding_changes_nothing():
 def test_statistics_come_from_the_text_and_not_from_the_padding():
     model = tiny_model(head_dim=64)
     ours, usual = (make_cache(model, "q8_0+centre") for _ in range(2))
-    predictions(model, ours, IDS)
-    model(IDS[None, :32], **cache_argument(model, usual))
+    predictions(model, ours, ids := tokens(1024)[0])  # Its first eighth is enough to fix the statistics.
+    model(ids[None, :128], **cache_argument(model, usual))
     statistics = [cache.packed[1].history.values.statistics for cache in (ours, usual)]
     assert statistics[0]
     torch.testing.assert_close(*statistics, atol=0.01, rtol=0.01)
