@@ -35,6 +35,8 @@ addEventListener("DOMContentLoaded", async () => {
   };
   // Every box is measured before any is changed, so the page is laid out three times and not once a formula.
   const update = (boxes) => {
+    // The mark itself can make a line fit that only just overflows, so each box is measured without it.
+    for (const box of boxes) box.classList.remove("scrolls");
     const formulas = boxes.filter((box) => box.matches("div.math"));
     for (const box of formulas) box.style.fontSize = "";
     const fits = formulas.map((box) => box.clientWidth / box.scrollWidth);
